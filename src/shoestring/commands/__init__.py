@@ -1,0 +1,1 @@
+"""One module a command: the only wiring between the layers below."""

@@ -1,0 +1,84 @@
+"""What was asked: one flat namespace of settings, held as frozen sections. Imports no torch."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self, get_type_hints
+
+from pydantic import ValidationError
+
+from shoestring.config.data import DataSettings
+from shoestring.config.file import read_settings
+from shoestring.config.outputs import Reporting
+from shoestring.config.section import Section
+from shoestring.config.sections import Job, Learning, ModelSettings, Numbers, Placement, Saving
+from shoestring.errors import UserError
+
+
+@dataclass(frozen=True)
+class Config:
+    job: Job
+    model: ModelSettings
+    data: DataSettings
+    learning: Learning
+    numbers: Numbers
+    placement: Placement
+    saving: Saving
+    reporting: Reporting
+
+    @classmethod
+    def load(cls, config: str | os.PathLike[str] | None = None, **settings: Any) -> Self:
+        """Defaults, then the file `config`, then `settings`."""
+        values, places = read_settings(Path(config)) if config is not None else ({}, {})
+        places = {name: place for name, place in places.items() if name not in settings}
+        values |= {name: _plain(value) for name, value in settings.items()}
+        for name in values.keys() - SECTION_OF.keys():
+            raise UserError(places.get(name, "") + unknown_setting(name))
+        return cls(**{part: _validate(section, values, places) for part, section in SECTIONS.items()})
+
+    def flat(self) -> dict[str, Any]:
+        parts = (getattr(self, part.name).model_dump(mode="json") for part in fields(self))
+        return {name: value for part in parts for name, value in part.items()}
+
+    def replace(self, **settings: Any) -> Self:
+        return self.load(**self.flat() | settings)
+
+
+SECTIONS: dict[str, type[Section]] = get_type_hints(Config)
+SECTION_OF = {name: section for section in SECTIONS.values() for name in section.model_fields}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def unknown_setting(name: str, as_flag: bool = False) -> str:
+    spell = flag if as_flag else str
+    # A long name for a short setting ("learning_rate") is better matched by its description than by its letters.
+    words = name.replace("_", " ")
+    described = [key for key, section in SECTION_OF.items() if words in str(section.model_fields[key].description)]
+    nearest = difflib.get_close_matches(name, SECTION_OF, 1, 0.7) or described
+    nearest = nearest or difflib.get_close_matches(name, SECTION_OF, 1, 0.4)
+    hint = f"Did you mean {spell(nearest[0])}?" if nearest else "See --help for the list."
+    return f"Unknown setting {spell(name)}. {hint}"
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _validate(section: type[Section], values: Mapping[str, Any], places: Mapping[str, str]) -> Any:
+    try:
+        return section(**{name: values[name] for name in section.model_fields if values.get(name) is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if not first["loc"]:
+            raise UserError(reason) from None
+        name = str(first["loc"][0])
+        where = places[name] + name if name in places else flag(name)
+        raise UserError(f"{where} cannot be {values[name]!r:.80}: {reason[0].lower()}{reason[1:]}.") from None

@@ -1,0 +1,88 @@
+"""Every setting outside the data's, in the groups that `--help` shows."""
+
+from typing import Literal
+
+from shoestring.config.section import Bytes, Seconds, Section, Texts, setting
+
+Precision = Literal["compact", "exact"]
+Compute = Literal["fp32", "bf16", "fp16"]
+Schedule = Literal["constant", "linear", "cosine", "cosine-restarts", "polynomial"]
+
+
+class Job(Section):
+    """The job"""
+
+    model: str | None = setting(None, "A Hub id, a model folder or a run folder.")
+    data: Texts = setting((), "Files, folders, globs, URLs or Hub datasets.")
+    out: str | None = setting(None, "The run folder to create.")
+    seed: int = setting(0, "Fixes the split, the order, dropout and rounding.", ge=0, lt=2**32)
+
+
+class ModelSettings(Section):
+    """Model"""
+
+    revision: str | None = setting(None, "The branch, tag or commit of a Hub model.")
+    tokenizer: str | None = setting(None, "Take the tokenizer from this model or folder.")
+    architecture: str | None = setting(None, "Take config.json from this model, folder or file.")
+    from_scratch: bool = setting(False, "Start from random weights.")
+    add_tokens: Texts = setting((), "New tokens; the embeddings grow to hold them.")
+    router_loss: float | None = setting(
+        None, "Weight of a mixture of experts' balancing loss. By default the model's own.", ge=0
+    )
+    trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
+    allow_pickle: bool = setting(False, "Load weights that exist only as PyTorch .bin files.")
+
+
+class Learning(Section):
+    """What is learned"""
+
+    steps: int | None = setting(None, "Length of the run in optimizer steps. Overrides epochs.", ge=1)
+    epochs: int | None = setting(None, "Passes over the data. By default 3 for small data, else 1.", ge=1)
+    lr: float | None = setting(None, "Peak learning rate. By default it follows the model's width.", ge=0)
+    schedule: Schedule = setting("cosine", "How the rate falls after the warm-up.")
+    warmup: int | None = setting(None, "Steps of linear warm-up. By default 3% of the run, at most 100.", ge=0)
+    cycles: int = setting(2, "Cosines in the cosine-restarts schedule.", ge=1)
+    power: float = setting(2.0, "Exponent of the polynomial schedule.", gt=0)
+    optimizer: Literal["adamw", "sgd"] = setting("adamw", "The update rule.")
+    weight_decay: float = setting(0.0, "Weight decay; never on biases and norms.", ge=0)
+    beta1: float = setting(0.9, "AdamW's decay of the mean gradient.", ge=0, lt=1)
+    beta2: float = setting(0.999, "AdamW's decay of the mean squared gradient.", ge=0, lt=1)
+    eps: float = setting(1e-8, "AdamW's epsilon.", gt=0)
+    momentum: float = setting(0.0, "SGD's momentum.", ge=0, lt=1)
+    nesterov: bool = setting(False, "Use Nesterov's form of SGD's momentum.")
+    clip: float = setting(1.0, "Limit on the gradient norm; 0 turns it off.", ge=0)
+    clip_by: Literal["block", "model"] = setting(
+        "block", "Clip each block as it finishes, or hold every gradient and clip them together."
+    )
+
+
+class Numbers(Section):
+    """Number formats"""
+
+    precision: Literal["auto", Precision] = setting(
+        "auto", "How weights and moments are stored: compact is 4.1 bytes a parameter, exact is 12."
+    )
+    compute: Literal["auto", Compute] = setting("auto", "What the matrix products run in.")
+
+
+class Placement(Section):
+    """Where it runs (changes speed, not what is learned)"""
+
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where to compute.")
+    gpu_memory: Bytes | None = setting(None, "GPU memory budget, such as 23GiB. By default what is free.")
+    host_memory: Bytes | None = setting(None, "RAM budget, such as 28GiB. By default what is free.")
+    offload: Literal["auto", "none", "host"] = setting("auto", "host parks in RAM all that can be parked.")
+    recompute: Literal["auto", "on", "off"] = setting("auto", "auto recomputes only the blocks that memory demands.")
+    micro_batch: int | None = setting(None, "Rows computed at once. By default the planner picks.", ge=1)
+    compile: Literal["auto", "on", "off"] = setting("auto", "auto compiles when the run is long enough to repay it.")
+
+
+class Saving(Section):
+    """Saving and stopping"""
+
+    save_every: int | None = setting(None, "Write a checkpoint every so many steps.", ge=1)
+    save_interval: Seconds = setting(900.0, "Also write one after this much time, such as 30m.")
+    keep: int = setting(2, "Newest checkpoints to keep, beside the best; 0 writes none.", ge=0)
+    eval_every: int | None = setting(None, "Evaluate every so many steps, as well as before and after.", ge=1)
+    stop_at_loss: float | None = setting(None, "Finish once the held-out loss is below this.", gt=0)
+    time_limit: Seconds | None = setting(None, "Save and stop after this much time, such as 8h.")

@@ -1,0 +1,23 @@
+"""The failures that end in one message instead of a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class ShoestringError(Exception):
+    """The job could not be finished; the message says why."""
+
+    exit_status = 1
+
+
+class UserError(ShoestringError):
+    """A mistake in what was asked. The message names the place and the fix."""
+
+    exit_status = 2
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"This needs {module}. In shoestring's folder, run: pip install '.[{extra}]'") from error

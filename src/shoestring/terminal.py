@@ -1,0 +1,36 @@
+"""Writing to a terminal. Results go to stdout, notes to stderr, and users' text stays text."""
+
+import re
+import sys
+
+from rich.console import Console
+
+# Control characters but tab and newline, and the marks that reorder text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+# Looks up sys.stderr at each write. Progress bars share it, so that notes print above them.
+notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def inert(text: str) -> str:
+    """The text with everything that could move the cursor or restyle a terminal spelled out."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def note(text: str) -> None:
+    notes.print(inert(text))
+
+
+def show(text: str, end: str = "\n") -> None:
+    print(inert(text), end=end, file=sys.stdout, flush=True)
+
+
+def size(count_bytes: float) -> str:
+    return f"{count_bytes / 2**30:.1f} GiB" if count_bytes >= 2**30 else f"{count_bytes / 2**20:.0f} MiB"
+
+
+def duration(seconds: float) -> str:
+    for unit, unit_seconds in (("days", 86400), ("h", 3600)):
+        if seconds >= 2 * unit_seconds:
+            return f"{seconds / unit_seconds:.1f} {unit}"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
