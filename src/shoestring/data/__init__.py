@@ -1,1 +1,21 @@
 """Sources to records, to tokens and masks, to a cache, to the batch of any step."""
+
+from shoestring.data.batch import UNSCORED, Batch
+from shoestring.data.chat import encode_chat
+from shoestring.data.corpus import Corpus, evaluation_rows, prepare
+from shoestring.data.rows import Batches, Rows
+from shoestring.data.sources import absolute
+from shoestring.data.tokens import encode_text
+
+__all__ = [
+    "UNSCORED",
+    "Batch",
+    "Batches",
+    "Corpus",
+    "Rows",
+    "absolute",
+    "encode_chat",
+    "encode_text",
+    "evaluation_rows",
+    "prepare",
+]

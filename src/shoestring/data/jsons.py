@@ -1,0 +1,174 @@
+"""JSON and JSONL files, one record at a time, each with its line."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from shoestring.data.layouts import find_layout
+from shoestring.data.messages import WrittenFloat
+from shoestring.data.records import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Account, BadRecord
+
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda _: None, strict=False)
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+
+Numbered = Iterator[tuple[int, Any]]
+
+
+class BrokenJson(Exception):
+    """A fault after which no later record can be found. Its arguments are the line and the reason."""
+
+
+def json_lines(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbered:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARS:
+            yield number, BadRecord(TOO_LARGE)
+            while line and not line.endswith("\n"):
+                line = text.readline(2**20)
+        elif number == 1 and line.strip() in ("[", "{"):  # indented JSON under the other name
+            text.seek(0)
+            yield from json_values(text, wanted, account)
+            return
+        elif line := line.lstrip("\ufeff").rstrip().removesuffix(","):  # files joined by `cat` keep their marks
+            try:
+                value = _DECODER.decode(line)
+                _check_nesting(value, line.count("[") + line.count("{"))
+            except (ValueError, RecursionError) as error:
+                yield number, BadRecord(_reason(error, getattr(error, "colno", 1)))
+                continue
+            for record in value if isinstance(value, list) and not is_conversation(value) else [value]:
+                yield number, record
+
+
+def json_values(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbered:
+    """The records of an array, of an object that holds them, or of values that follow one another."""
+    cursor = _Cursor(text)
+    first = True
+    while opener := cursor.peek():
+        line = cursor.line
+        if opener == "[":
+            yield from cursor.members("]")
+            continue
+        try:
+            value = cursor.value()
+        except BrokenJson as error:
+            if opener != "{" or error.args[1] != TOO_LARGE:
+                raise
+            yield from cursor.members("}")
+            continue
+        whole_file = first and isinstance(value, dict) and not cursor.peek()
+        for record in _unwrapped(value, wanted, account) if whole_file else [value]:
+            yield line, record
+        first = False
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+
+
+def _unwrapped(whole: dict[str, Any], wanted: tuple[str, ...], account: Account) -> list[Any]:
+    if isinstance(whole.get("Definition"), list | str) and isinstance(whole.get("Instances"), list):
+        account.describe("Natural Instructions")
+        return [_instance(whole["Definition"], instance) for instance in whole["Instances"]]
+    if find_layout(tuple(whole), wanted):
+        return [whole]
+    lists = [value for value in whole.values() if isinstance(value, list) and value]
+    if len(lists) == 1:
+        return lists[0]
+    if not wanted and any(all(isinstance(value, kind) for value in whole.values()) for kind in (str, dict)):
+        account.describe("the values of a JSON object")
+        return list(whole.values())
+    return [whole]
+
+
+def _instance(definition: Any, instance: Any) -> Any:
+    match instance:
+        case {"input": asked, "output": [answer, *_] | (str() as answer)}:
+            parts = definition if isinstance(definition, list) else [definition]
+            return {"instruction": "\n".join(map(str, parts)), "input": asked, "output": answer}
+    return BadRecord(f"an instance needs an input and an output, not {instance!r:.60}.")
+
+
+class _Cursor:
+    """Decodes one value at a time from a window of the file, so that a huge array needs little memory."""
+
+    def __init__(self, text: TextIO) -> None:
+        self.text, self.window, self.at, self.line, self.column = text, "", 0, 1, 1
+
+    def peek(self) -> str:
+        while not (found := _NOT_SPACE.search(self.window, self.at)):
+            self._advance(len(self.window))
+            if not self._widen():
+                return ""
+        self._advance(found.start())
+        return found[0]
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.window, self.at)
+                _check_nesting(value, sum(self.window.count(opener, self.at, end) for opener in "[{"))
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.window) - 10
+                if cut_short and len(self.window) - self.at > MAX_RECORD_CHARS:
+                    raise BrokenJson(self.line, TOO_LARGE) from None
+                if cut_short and self._widen():
+                    continue
+                self._advance(error.pos)
+                raise BrokenJson(self.line, _reason(error, self.column)) from None
+            except (ValueError, RecursionError) as error:
+                raise BrokenJson(self.line, _reason(error, self.column)) from None
+            if end < len(self.window) or not self._widen():  # a number may go on past the window
+                self._advance(end)
+                return value
+
+    def members(self, closer: str) -> Numbered:
+        self._advance(self.at + 1)
+        while self.peek() != closer:
+            if closer == "}":
+                self.value()
+                self._expect(":")
+                if self.peek() == "[":
+                    yield from self.members("]")
+            if self.peek() not in (",", "}") or closer == "]":
+                yield self.line, self.value()
+            if self.peek() != closer:
+                self._expect(",")
+        self._advance(self.at + 1)
+
+    def _expect(self, mark: str) -> None:
+        if self.peek() != mark:
+            found = "the file ends early" if not self.peek() else f"expected {mark!r}"
+            raise BrokenJson(self.line, f"not valid JSON at column {self.column}: {found}.")
+        self._advance(self.at + 1)
+
+    def _advance(self, to: int) -> None:
+        newline = self.window.rfind("\n", self.at, to)
+        self.line += self.window.count("\n", self.at, to)
+        self.column = to - newline if newline >= 0 else self.column + to - self.at
+        self.at = to
+
+    def _widen(self) -> bool:
+        held = len(self.window) - self.at
+        if more := self.text.read(max(2**20, min(held, MAX_RECORD_CHARS + 1 - held))):
+            self.window, self.at = self.window[self.at :] + more, 0
+        return bool(more)
+
+
+def _check_nesting(value: Any, brackets: int) -> None:
+    if brackets <= MAX_NESTING:
+        return
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    if level:
+        raise RecursionError
+
+
+def _reason(error: Exception, column: int) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    fault = getattr(error, "msg", "a number is too long").removesuffix(" at")
+    return f"not valid JSON at column {column}: {fault[0].lower()}{fault[1:]}."
