@@ -15,7 +15,7 @@ Name = str | os.PathLike[str]
 
 def preview(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Corpus:
     """The data as `train` would see it. `summary()` describes it, and `examples()` gives every example's tokens."""
-    named = {key: value for key, value in (("model", model), ("data", data)) if value is not None}
+    named: dict[str, Any] = {key: value for key, value in (("model", model), ("data", data)) if value is not None}
     config = Config.load(**settings | named)
     source = find_model(config.job.model, config.model)
     return prepare(

@@ -1,5 +1,7 @@
 """Reading a YAML or JSON file of settings."""
 
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,8 @@ import yaml
 from shoestring.errors import UserError
 
 RECORD_KEY = "recorded"  # where a run's config.yaml keeps facts that are not settings
+MAX_BYTES = 2**20
+MAX_NESTING = 20
 
 
 def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -15,20 +19,18 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
     Scalars stay strings for the settings' own types to parse: YAML would read `3e-4` as text and `off` as false.
     """
-    try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-    except OSError as error:
-        raise UserError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML or JSON: {' '.join(str(error).split())}") from None
+    root = _parse(_text(path), path)
     if root is None:
         return {}, {}
     if not isinstance(root, yaml.MappingNode):
-        raise UserError(f"{path} must hold settings by name, such as 'seq_len: 512'.")
+        raise UserError(f"{path} must hold settings by name, such as 'seq_len: 512', with a space after the colon.")
     values: dict[str, Any] = {}
     places: dict[str, str] = {}
     for key, node in root.value:
-        name, place = str(key.value).lower().replace("-", "_"), f"{path}:{key.start_mark.line + 1}: "
+        place = f"{path}:{key.start_mark.line + 1}: "
+        if not isinstance(key, yaml.ScalarNode):
+            raise UserError(f"{place}a setting's name must be a word, as in 'seq_len: 512'.")
+        name = re.sub(r"[\s-]+", "_", key.value.strip().lstrip("-").lower())
         if name in values:
             raise UserError(f"{place}{name} is set twice.")
         if name != RECORD_KEY:
@@ -36,9 +38,55 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
     return values, places
 
 
+def _text(path: Path) -> str:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise UserError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a settings file.")
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise UserError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _parse(text: str, path: Path) -> yaml.Node | None:
+    text = re.sub(r"(?m)^([\w-]+:)\xa0", r"\1 ", text)  # as pasted from a web page
+    # Tabs are space to JSON, and invisible at the end of a line, but YAML takes neither.
+    text = (
+        text.replace("\t", " ")
+        if text.lstrip().startswith("{")
+        else re.sub(r"\t(?=[ \t]{0,80}\r?$)", " ", text, flags=re.M)
+    )
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                raise UserError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.")
+        return yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line, column = (mark.line + 1, mark.column + 1) if mark else (1, 1)
+        reason = ", ".join(filter(None, [error.context, error.problem]))
+        if "'\\t'" in reason:
+            reason = "there is a tab. Use spaces"
+        elif "escape" in reason:
+            reason += ". Write a path with / or in 'single quotes'"
+        shown = "".join(text.splitlines()[line - 1 : line])[max(0, column - 40) : column + 40]
+        raise UserError(f"{path}:{line}: not valid YAML or JSON at column {column} of {shown!r}: {reason}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{path}:{line}: there is a control character (U+{error.character:04X}). Remove it.") from None
+
+
 def _value(node: yaml.Node, nested: bool = False) -> Any:
     if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
+        # JSON writes an emoji as two escapes, which YAML leaves as two halves.
+        whole = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return None if node.tag.endswith(":null") else whole
     if isinstance(node, yaml.SequenceNode) and not nested:
         return [_value(item, nested=True) for item in node.value]
     return {...: ...}  # no setting is nested, so its type refuses this

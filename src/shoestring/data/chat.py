@@ -7,8 +7,9 @@ the prompt for it ends to its end-of-turn token, so templates need no markers an
 import json
 import re
 from functools import cached_property
+from os.path import commonprefix
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoestring.data.messages import REASONING_KEYS, read_messages, read_tools
 from shoestring.data.records import BadRecord, Conversation, Message, check_characters
@@ -28,7 +29,17 @@ BUILT_IN = {
 _MARK = "\ufdd1"  # stands in for a turn's text, to see where the template puts it
 _ASK, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
 
+_SCAFFOLD_CHARS = 64  # what a template may write before one reply and not another, such as an empty <think> block
+
 Span = tuple[int, int]
+
+
+class _Ending(NamedTuple):
+    """What a template writes after the last reply."""
+
+    closer: str  # ends the turn, and is learned
+    trailer: str
+    is_token: bool
 
 
 class Template:
@@ -84,47 +95,53 @@ class Template:
         check_characters(whole)
         if len(whole) > MAX_CONVERSATION_CHARS:
             raise BadRecord(f"the conversation is over the limit of {MAX_CONVERSATION_CHARS // 2**20} MiB. Split it.")
-        spans = [self._reply(fitted, index, whole) for index, message in enumerate(messages) if is_reply(message)]
-        if spans and not self._ending[0]:  # no token ends a turn, so the model has to learn EOS to stop
+        spans: list[Span] = []
+        for index in (index for index, message in enumerate(messages) if is_reply(message)):
+            spans.append(self._reply(fitted, index, whole, spans[-1][1] if spans else 0))
+        if spans and not self._ending.is_token:  # no token ends a turn, so the model has to learn EOS to stop
             whole = whole[: spans[-1][1]] + self.tokenizer.eos_token
             spans[-1] = spans[-1][0], len(whole)
         if any(message[key].strip() not in whole for message in messages for key in REASONING_KEYS if key in message):
             changes.append("with reasoning that the template leaves out")
         return whole, spans, changes
 
-    def _reply(self, conversation: Conversation, index: int, whole: str) -> Span:
+    def _reply(self, conversation: Conversation, index: int, whole: str, earliest: int) -> Span:
         messages, tools = conversation.messages, conversation.tools
         prompt = self.render(messages[:index], tools, prompt=True) if index else _MARK
         through = whole if index == len(messages) - 1 else self.render(messages[: index + 1], tools)
-        if whole.startswith(through) and through.startswith(prompt) and len(through) > len(prompt):
-            return len(prompt), len(through.removesuffix(self._ending[1]))
+        if through.startswith(prompt) and (reply := through[len(prompt) :].removesuffix(self._ending.trailer)):
+            if whole.startswith(through):
+                return len(prompt), len(prompt) + len(reply)
+            if "tool_calls" in messages[index] and (moved := whole.find(reply, earliest)) >= 0:
+                return moved, moved + len(reply)
         # The template rewrites turns as the conversation grows. The reply is what changes when it alone is replaced.
         marked = [*messages[:index], _ANSWER | {"content": _MARK}, *messages[index + 1 :]]
         before, found, after = self.render(marked, tools).partition(_MARK)
-        start = next((len(head) for head in (prompt, before) if whole.startswith(head)), len(whole))
+        start = len(prompt if whole.startswith(prompt) else commonprefix([before, whole]))
         end = len(whole) - len(after)
-        if not (found and whole.endswith(after) and start <= end):
-            raise BadRecord(f"cannot find turn {index + 1} in the template's text. Try --chat-template or --score all.")
-        return start, end + len(self._closer(after))
-
-    def _closer(self, after: str) -> str:
-        found = self._added_token.match(after)
-        return found[0] if found else ""
+        if not (found and whole.endswith(after) and earliest <= start <= end and len(before) - start < _SCAFFOLD_CHARS):
+            raise BadRecord(f"cannot find turn {index + 1} in the template's text. Name another with --chat-template.")
+        other_token = self._ending.is_token and self._added_token.match(after)
+        closer = other_token[0] if other_token and not after.startswith(self._ending.closer) else self._ending.closer
+        return start, end + (len(closer) if after.startswith(closer) else 0)
 
     @cached_property
     def _added_token(self) -> re.Pattern[str]:
         return re.compile(rf"\s*(?:{any_of(self.encoder.added)})")
 
     @cached_property
-    def _ending(self) -> tuple[str, str]:
-        """What follows the last reply: the end-of-turn token if there is one, then text that is not learned."""
-        _, found, after = self._try([_ASK, _ANSWER | {"content": _MARK}]).rpartition(_MARK)
+    def _ending(self) -> _Ending:
+        turns, eos = [_ASK, _ANSWER | {"content": _MARK}], self.tokenizer.eos_token
+        _, found, after = self._try(turns).rpartition(_MARK)
         if not found:
             raise UserError(
                 f"The chat template ({self.name}) does not show replies. Name another with --chat-template."
             )
-        token = self._added_token.search(after)
-        return (token[0], after[token.end() :]) if token else ("", after[len(after.rstrip()) :])
+        tokens = re.search(f"(?:{any_of(self.encoder.added)})+", after)
+        closer = after[: tokens.end()] if tokens else after.rstrip()
+        if tokens and tokens[0] != eos and eos not in self._try([*turns, _ASK], prompt=True):
+            closer = closer.removesuffix(eos)  # it ends the conversation, not the turn
+        return _Ending(closer, after[len(closer) :], bool(tokens))
 
     @cached_property
     def _takes_system(self) -> bool:
@@ -145,9 +162,9 @@ class Template:
                 return kind
         return None
 
-    def _try(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def _try(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
-            return self.render(messages, tools)
+            return self.render(messages, tools, prompt)
         except BadRecord:
             return ""
 

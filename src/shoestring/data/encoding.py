@@ -17,7 +17,7 @@ from shoestring.data.chat import Span, Template, is_reply
 from shoestring.data.files import DAMAGE, read_file
 from shoestring.data.jsons import BrokenJson, is_conversation
 from shoestring.data.layouts import find_layout, no_layout, read_record
-from shoestring.data.records import Account, BadRecord, Conversation, Document, Place, check_characters
+from shoestring.data.records import TOO_DEEP, Account, BadRecord, Conversation, Document, Place, check_characters
 from shoestring.data.sources import File
 from shoestring.data.tokens import is_guarded
 from shoestring.errors import UserError
@@ -82,7 +82,8 @@ class Reading:
         documents = iter(self.encoder.encode([draft.text for draft in drafts if draft.replies is None]))
         chats = iter(self.encoder.encode([draft.text for draft in drafts if draft.replies is not None], offsets=True))
         tokens: list[int] = []
-        lengths, leads, unscored = [], [], []
+        unscored: list[Span] = []
+        lengths, leads = [], []
         for draft in drafts:
             start, lead = len(tokens), 0
             if draft.replies is None:
@@ -146,7 +147,9 @@ class Reading:
         except (BadRecord, RecursionError) as error:
             if begun or not self.settings.skip_bad:  # half a document cannot be taken back
                 hint = "" if begun or "--columns" in str(error) else " To skip such records, add --skip-bad."
-                raise UserError(f"{place_name(self.files, getattr(error, 'place', place))}: {error}{hint}") from None
+                place = place[0], place[1] or getattr(error, "line", 0)
+                reason = TOO_DEEP if isinstance(error, RecursionError) else error
+                raise UserError(f"{place_name(self.files, place)}: {reason}{hint}") from None
             self.account.count("skipped, unreadable", place)
 
     def _item(self, value: Any) -> Document | Conversation:
@@ -164,7 +167,7 @@ class Reading:
         return read_record(record, layout)
 
     def _document(self, document: Document, place: Place) -> Iterator[_Draft]:
-        blocks = _checked(document, place)
+        blocks = _checked(document)
         if self.settings.clean_text:
             from shoestring.data.cleaning import cleaned
 
@@ -180,6 +183,9 @@ class Reading:
         if not any(map(is_reply, conversation.messages)):
             self.account.count("skipped, with no reply", place)
             return
+        if conversation.messages[0] == {"role": "user", "content": ""}:  # as under a merged cell
+            self.account.count("skipped, with no prompt", place)
+            return
         if self.settings.clean_text:
             from shoestring.data.cleaning import repaired
 
@@ -190,19 +196,11 @@ class Reading:
         yield _Draft(place, text, replies)
 
 
-def _checked(document: Document, place: Place) -> Iterator[str]:
-    lines = 1
+def _checked(document: Document) -> Iterator[str]:
+    line = 1
     for block in document.blocks:
-        try:
-            check_characters(block)
-        except BadRecord as error:
-            before = block.encode(errors="ignore").decode()
-            broken = next(
-                index for index, pair in enumerate(zip(block, before + "\0", strict=False)) if len(set(pair)) > 1
-            )
-            error.place = place[0], place[1] or lines + block.count("\n", 0, broken)  # type: ignore[attr-defined]
-            raise
-        lines += block.count("\n")
+        check_characters(block, line)
+        line += block.count("\n")
         yield block
 
 

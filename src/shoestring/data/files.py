@@ -1,12 +1,12 @@
 """Opening a file by its name's ending, and reading its records."""
 
+import codecs
 import gzip
 import io
 import zlib
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, Literal, TextIO
+from typing import Any, BinaryIO, Literal
 
 from shoestring.config.data import DataSettings
 from shoestring.data.jsons import json_lines, json_values
@@ -42,14 +42,17 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
     if kind in ("parquet", "arrow"):
         yield from enumerate(_arrow_rows(raw, kind), 1)
         return
-    encoding = settings.encoding or _encoding(_unpacked(raw, name))
-    if encoding != "utf_8":
-        account.describe(encoding.replace("_", "-"))
-    codec = "utf-8-sig" if encoding.lower().replace("_", "").replace("-", "") == "utf8" else encoding
-    text = io.TextIOWrapper(_unpacked(raw, name), codec, errors="surrogateescape")
+    head = _head(_unpacked(raw, name))
+    encoding = codecs.lookup(settings.encoding or _encoding(head)).name
+    if head[:4096].decode(encoding, "ignore").count("\0") > 4:
+        yield 0, BadRecord("this is not a text file. Export it as UTF-8 text or CSV, or name its --encoding.")
+        return
+    if encoding != "utf-8":
+        account.describe(encoding)
+    text = io.TextIOWrapper(_unpacked(raw, name), "utf-8-sig" if encoding == "utf-8" else encoding, "surrogateescape")
     match kind:
         case "text":
-            yield 0, _document(text)
+            yield 0, Document(iter(lambda: text.read(_BLOCK_CHARS), ""))
         case "table":
             yield from table_rows(text, settings.columns, account)
         case "json":
@@ -58,15 +61,19 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
             yield from json_lines(text, settings.columns, account)
 
 
-def _encoding(stream: BinaryIO) -> str:
-    from charset_normalizer import from_bytes
-
+def _head(stream: BinaryIO) -> bytes:
     head = stream.read(2**20)
     while b"\x80" <= (more := stream.read(2)) < b"\xc0" and len(head) < 2**20 + 256:  # end on a whole character
         head += more
-    # Left to choose, the library takes a few UTF-8 notes for cp1252. Text that holds any UTF-8 is never that.
-    legacy = ["cp1252"] if head.decode(errors="ignore").isascii() else []
-    match = from_bytes(head, cp_isolation=["utf_8", "utf_16", *legacy], preemptive_behaviour=False).best()
+    return head
+
+
+def _encoding(head: bytes) -> str:
+    from charset_normalizer import from_bytes
+
+    # Left to choose, the library takes a few UTF-8 notes for cp1252. Neither ASCII nor text with any UTF-8 is that.
+    legacy = ["cp1252"] if head.decode(errors="ignore").isascii() and not head.isascii() else []
+    match = from_bytes(head, threshold=0.4, cp_isolation=["utf_8", "utf_16", "utf_32", *legacy]).best()
     return match.encoding if match else "utf_8"
 
 
@@ -114,13 +121,6 @@ class _Zstd(io.RawIOBase):
 
 
 DAMAGE = (Unreadable, OSError, EOFError, zlib.error, UnicodeError)
-
-
-def _document(text: TextIO) -> Document | BadRecord:
-    first = text.read(_BLOCK_CHARS)
-    if "\0" in first:
-        return BadRecord("this is not a text file. Export it as text or CSV, or name its --encoding.")
-    return Document(chain([first], iter(lambda: text.read(_BLOCK_CHARS), "")))
 
 
 def _arrow_rows(raw: BinaryIO, kind: Format) -> Iterator[dict[str, Any]]:

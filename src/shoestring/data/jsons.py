@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from io import StringIO
 from typing import Any, TextIO
 
 from shoestring.data.layouts import find_layout
@@ -26,8 +27,7 @@ def json_lines(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbe
             while line and not line.endswith("\n"):
                 line = text.readline(2**20)
         elif number == 1 and line.strip() in ("[", "{"):  # indented JSON under the other name
-            text.seek(0)
-            yield from json_values(text, wanted, account)
+            yield from json_values(text, wanted, account, line)
             return
         elif line := line.lstrip("\ufeff").rstrip().removesuffix(","):  # files joined by `cat` keep their marks
             try:
@@ -40,25 +40,27 @@ def json_lines(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbe
                 yield number, record
 
 
-def json_values(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbered:
+def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already_read: str = "") -> Numbered:
     """The records of an array, of an object that holds them, or of values that follow one another."""
-    cursor = _Cursor(text)
+    cursor = _Cursor(text, already_read)
     first = True
     while opener := cursor.peek():
         line = cursor.line
-        if opener == "[":
-            yield from cursor.members("]")
-            continue
         try:
-            value = cursor.value()
+            value = None if opener == "[" else cursor.value()
         except BrokenJson as error:
             if opener != "{" or error.args[1] != TOO_LARGE:
                 raise
-            yield from cursor.members("}")
+            account.describe("the values of a JSON object")
+            yield from cursor.values()
             continue
-        whole_file = first and isinstance(value, dict) and not cursor.peek()
-        for record in _unwrapped(value, wanted, account) if whole_file else [value]:
-            yield line, record
+        if opener == "[":
+            yield from cursor.items()
+        elif first and opener == "{":
+            again = _Cursor(StringIO(), cursor.window[cursor.start : cursor.at], line)
+            yield from [(line, value)] if cursor.peek() else _unwrapped(value, again, wanted, account)
+        else:
+            yield line, value
         first = False
 
 
@@ -66,19 +68,22 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
 
 
-def _unwrapped(whole: dict[str, Any], wanted: tuple[str, ...], account: Account) -> list[Any]:
-    if isinstance(whole.get("Definition"), list | str) and isinstance(whole.get("Instances"), list):
+def _unwrapped(whole: Any, cursor: "_Cursor", wanted: tuple[str, ...], account: Account) -> Numbered:
+    """A file that is one object. `cursor` reads it again, to give each record inside its own line."""
+    lists = [key for key, value in whole.items() if isinstance(value, list) and value]
+    holders = [key for key in lists if isinstance(whole[key][0], dict) or len(whole) == 1]
+    if isinstance(whole.get("Definition"), list | str) and "Instances" in holders:
         account.describe("Natural Instructions")
-        return [_instance(whole["Definition"], instance) for instance in whole["Instances"]]
-    if find_layout(tuple(whole), wanted):
-        return [whole]
-    lists = [value for value in whole.values() if isinstance(value, list) and value]
-    if len(lists) == 1:
-        return lists[0]
-    if not wanted and any(all(isinstance(value, kind) for value in whole.values()) for kind in (str, dict)):
+        yield from ((line, _instance(whole["Definition"], item)) for line, item in cursor.values("Instances"))
+    elif find_layout(tuple(whole), wanted):
+        yield cursor.line, whole
+    elif len(holders) == 1:
+        yield from cursor.values(holders[0])
+    elif {type(value) for value in whole.values()} in ({str}, {dict}):
         account.describe("the values of a JSON object")
-        return list(whole.values())
-    return [whole]
+        yield from cursor.values()
+    else:
+        yield cursor.line, whole
 
 
 def _instance(definition: Any, instance: Any) -> Any:
@@ -92,8 +97,9 @@ def _instance(definition: Any, instance: Any) -> Any:
 class _Cursor:
     """Decodes one value at a time from a window of the file, so that a huge array needs little memory."""
 
-    def __init__(self, text: TextIO) -> None:
-        self.text, self.window, self.at, self.line, self.column = text, "", 0, 1, 1
+    def __init__(self, text: TextIO, window: str, line: int = 1) -> None:
+        self.text, self.window, self.line, self.column = text, window, line, 1
+        self.at = self.start = 0  # the next character, and the first of the last value
 
     def peek(self) -> str:
         while not (found := _NOT_SPACE.search(self.window, self.at)):
@@ -120,19 +126,32 @@ class _Cursor:
             except (ValueError, RecursionError) as error:
                 raise BrokenJson(self.line, _reason(error, self.column)) from None
             if end < len(self.window) or not self._widen():  # a number may go on past the window
+                self.start = self.at
                 self._advance(end)
                 return value
 
-    def members(self, closer: str) -> Numbered:
+    def items(self) -> Numbered:
+        for _ in self._members("]"):
+            yield self.line, self.value()
+
+    def values(self, only: str | None = None) -> Numbered:
+        """The items of the list under the key `only`; or else an object's one list, or its values of one kind."""
+        line, kind = self.line, ""
+        for _ in self._members("}"):
+            key = self.value()
+            self._expect(":")
+            if only is None and kind and (kind == "[" or self.peek() != kind):
+                raise BrokenJson(line, TOO_LARGE)
+            kind = self.peek()
+            if only not in (None, key):
+                self.value()
+            else:
+                yield from self.items() if kind == "[" else [(self.line, self.value())]
+
+    def _members(self, closer: str) -> Iterator[None]:
         self._advance(self.at + 1)
         while self.peek() != closer:
-            if closer == "}":
-                self.value()
-                self._expect(":")
-                if self.peek() == "[":
-                    yield from self.members("]")
-            if self.peek() not in (",", "}") or closer == "]":
-                yield self.line, self.value()
+            yield None
             if self.peek() != closer:
                 self._expect(",")
         self._advance(self.at + 1)
@@ -170,5 +189,9 @@ def _check_nesting(value: Any, brackets: int) -> None:
 def _reason(error: Exception, column: int) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
-    fault = getattr(error, "msg", "a number is too long").removesuffix(" at")
-    return f"not valid JSON at column {column}: {fault[0].lower()}{fault[1:]}."
+    if not isinstance(error, json.JSONDecodeError):
+        return "a number has thousands of digits. Put it in quotes."
+    fault, found = error.msg.removesuffix(" at"), error.doc[error.pos : error.pos + 20].partition("\n")[0]
+    return (
+        f"not valid JSON at column {column}: {fault[0].lower()}{fault[1:]}, at {repr(found) if found else 'the end'}."
+    )

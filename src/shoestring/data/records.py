@@ -6,7 +6,9 @@ from typing import Any
 
 MAX_RECORD_CHARS = 64 * 2**20
 MAX_NESTING = 100
-TOO_LARGE = f"the record is over the limit of {MAX_RECORD_CHARS // 2**20} MiB. Split it, or save it as a text file."
+TOO_LARGE = (
+    f"the record is over the limit of {MAX_RECORD_CHARS // 2**20} MiB. Split it into JSONL records, or use a text file."
+)
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels."
 
 Message = dict[str, Any]
@@ -15,6 +17,8 @@ Place = tuple[int, int]  # the file's number in its source, and the line; line 0
 
 class BadRecord(Exception):
     """Why one record cannot be used. Readers yield it in the record's place, so that reading can go on."""
+
+    line = 0  # within a text file, which is one record
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,14 @@ class Account:
         self.events[event] = times + 1, first
 
 
-def check_characters(text: str) -> None:
+def check_characters(text: str, first_line: int = 0) -> None:
     """Files are opened so that undecodable bytes become lone surrogates, and are found here with their line."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         before = text[max(0, error.start - 30) : error.start]
-        raise BadRecord(
+        bad = BadRecord(
             f"there is a broken character after {before!r}. Save the file as UTF-8, or name its --encoding."
-        ) from None
+        )
+        bad.line = first_line + text.count("\n", 0, error.start)
+        raise bad from None

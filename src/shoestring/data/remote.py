@@ -19,38 +19,39 @@ def url_source(name: str) -> Source:
         system, path = _open(name)
         if name.startswith(("http://", "https://")):  # a web page is not a folder, and "?" starts a query
             return Source(name, {"train": [remote_file(re.split(r"[?#]", name)[0], name)]})
+        scheme = name.partition("://")[0]
+
+        def file(found: str) -> File:
+            return remote_file(f"{scheme}://{found}", name, (system, found))
+
         if re.search(r"[*?[]", path):
-            urls = [system.unstrip_protocol(match) for match in sorted(system.glob(path)) if system.isfile(match)]
-            if not urls:
+            if not (matches := sorted(filter(system.isfile, system.glob(path)))):
                 raise FileNotFoundError
-            return Source(name, {"train": [remote_file(url, url) for url in urls]})
+            return Source(name, {"train": list(map(file, matches))})
         if not system.isdir(path):
-            return Source(name, {"train": [remote_file(name, name)]})
-        folder = name.rstrip("/")
-        inners = [found.removeprefix(path).lstrip("/") for found in system.find(path)]
-        return listed_source(name, inners, lambda inner: remote_file(f"{folder}/{inner}", f"{folder}/{inner}"))
+            return Source(name, {"train": [file(path)]})
+        inners = {found.removeprefix(path).lstrip("/"): found for found in system.find(path)}
+        return listed_source(name, list(inners), lambda inner: file(inners[inner]))
 
 
-def remote_file(name: str, url: str) -> File:
+def remote_file(name: str, url: str, opened: tuple[Any, str] | None = None) -> File:
     with _reaching(name):
-        system, path = _open(url)
+        system, path = opened or _open(url)
         facts = system.info(path)
     if blob := facts.get("blob_id"):  # the Hub gives a content hash, so the download can wait until it is needed
-        return File(name, blob, partial(_download, name, url, blob), is_remote=True)
+        return File(name, blob, partial(_download, name, system, path, digest(blob), True), is_remote=True)
     version = [facts[key] for key in _VERSION_KEYS if facts.get(key)]
-    return local_file(name, _download(name, url, digest(version, facts.get("size")) if version else None))
+    return local_file(name, _download(name, system, path, digest(url, path, version, facts.get("size")), bool(version)))
 
 
-def _download(name: str, url: str, version: str | None) -> Path:
+def _download(name: str, system: Any, path: str, key: str, is_versioned: bool) -> Path:
     """Fetched again unless the server vouches that it is the version in the cache."""
-    with entry("downloads", digest(url, version)) as (folder, building):
-        if version is None or not (folder / "file").exists():
+    with entry("downloads", key) as (copy, building):
+        if not (is_versioned and copy.exists()):
             with _reaching(name):
-                system, path = _open(url)
                 system.get_file(path, str(building / "file"))
-            folder.mkdir(exist_ok=True)
-            (building / "file").replace(folder / "file")
-    return folder / "file"
+            (building / "file").replace(copy)
+    return copy
 
 
 def _open(url: str) -> tuple[Any, str]:

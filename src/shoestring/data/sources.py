@@ -102,9 +102,10 @@ def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File])
         for inner in known
         if format_of(inner) != "text" and (found := _SPLIT_FILE.search(inner))
     }
+    named = named if "train" in named.values() else {}
     splits: dict[Split, list[File]] = {"train": []}
     for inner in known:
-        splits.setdefault(named.get(inner, "train") if "train" in named.values() else "train", []).append(file(inner))
+        splits.setdefault(named.get(inner, "train"), []).append(file(inner))
     return Source(
         name, splits, [f"{len(other):,} skipped, of other kinds or links (first: {other[0]})"] if other else []
     )
@@ -137,9 +138,10 @@ def _is_known(path: Path) -> bool:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Files, and the links to folders that are not followed, without anything hidden."""
+    """Files, and the links to folders that are not followed, without anything hidden and without run folders."""
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.startswith("."):
+        is_run = entry.is_dir() and all(Path(entry, name).exists() for name in ("config.yaml", "metrics.jsonl"))
+        if entry.name.startswith(".") or is_run:
             continue
         if entry.is_dir(follow_symlinks=False):
             yield from _walk(Path(entry))

@@ -69,7 +69,7 @@ def marked(tokenizer: Any, ids: NDArray[np.int64], scored: NDArray[np.bool_], mo
     edges = [0, *(np.flatnonzero(np.diff(scored)) + 1).tolist(), len(ids)]
     half, shown = most_tokens // 2, ""
     for start, stop in pairwise(edges):
-        if len(shown) > 8 * most_tokens:
+        if len(shown) > 16 * most_tokens:
             shown += "…"
             break
         words = (

@@ -1,0 +1,83 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from tiny import CHATML, tiny_tokenizer
+
+from shoestring import ShoestringError, UserError
+from shoestring.config.data import DataSettings
+from shoestring.data import absolute, cache
+
+
+@pytest.fixture
+def entries(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOESTRING_CACHE", str(tmp_path / "cache"))
+    return lambda: [path for path in Path("cache/tokens").iterdir() if path.is_dir()]
+
+
+def test_a_second_run_reads_nothing_and_says_the_same(load, write, entries, monkeypatch):
+    first = load(write("a.csv", "q;a\n1;one\n2;\n")).summary()
+    monkeypatch.setattr(cache, "Reading", None)
+    assert load("a.csv").summary() == first
+    assert entries()[0].parent.stat().st_mode & 0o077 == 0
+
+
+def test_it_is_never_stale(learned, write, chat):
+    assert learned(write("a.txt", "one")) == ["one<eos>"]
+    before = Path("a.txt").stat()
+    os.utime(write("a.txt", "two"), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert learned("a.txt") == ["two<eos>"]
+    name = chat("?", "!")
+    assert learned(name) != learned(name, tokenizer=tiny_tokenizer("@" + CHATML))
+
+
+def test_a_killed_build_or_a_damaged_entry_is_built_again(learned, write, entries):
+    learned(write("a.txt", "words"))
+    (entry,) = entries()
+    shutil.copytree(entry, f"{entry}.partial")
+    os.truncate(entry / "tokens", 4)
+    assert learned("a.txt") == ["words<eos>"]
+    assert entries() == [entry]
+
+
+def test_concurrent_runs_build_it_once(load, write, entries, monkeypatch):
+    write("a.txt", "words " * 20_000)
+    builds, build = [], cache._write
+    monkeypatch.setattr(cache, "_write", lambda *arguments: (builds.append(1), build(*arguments)))
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: load("a.txt", holdout=0).train_tokens, range(4))) == {120_001}
+    assert len(builds) == 1
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached(load, write, entries, monkeypatch):
+    build = cache._write
+    monkeypatch.setattr(cache, "_write", lambda *arguments: (write("a.txt", "later"), build(*arguments)))
+    with pytest.raises(UserError, match="changed while it was being read"):
+        load(write("a.txt", "earlier"))
+    assert entries() == []
+
+
+def test_a_cache_that_cannot_be_written_is_one_message(load, write, monkeypatch):
+    monkeypatch.setenv("SHOESTRING_CACHE", write("a.txt", "words"))
+    with pytest.raises(ShoestringError, match="SHOESTRING_CACHE"):
+        load("a.txt")
+
+
+def test_fingerprints_and_batches_follow_the_content_not_the_place(load, write, monkeypatch):
+    for index in range(30):
+        write(f"here[1]/notes/{index}.md", f"note {index}")
+    monkeypatch.chdir("here[1]")
+    named = {"order": write("order.txt", "3 2 1 0"), "chat_template": write("t.jinja", CHATML)}
+    named["eval_data"] = [write("e.txt", "held")]
+    first = load("notes/*.md", **named)
+    paths = absolute(DataSettings(**named), ["notes/*.md"])
+    monkeypatch.chdir("..")
+    second = load(*paths.pop("data"), **paths)
+    assert second.fingerprints == first.fingerprints
+    assert (second.batches(True).batch_at(0).ids == first.batches(True).batch_at(0).ids).all()
+    monkeypatch.chdir(shutil.copytree("here[1]", "there", copy_function=shutil.copy))
+    write("e.txt", "changed")
+    moved = load("notes/*.md", **named).fingerprints
+    assert [Path(name).name for name, value in moved.items() if value not in first.fingerprints.values()] == ["e.txt"]

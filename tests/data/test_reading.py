@@ -1,0 +1,225 @@
+import gzip
+import io
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import zstandard
+
+from shoestring import UserError
+from shoestring.data import jsons, tables
+
+
+def exchange(*texts):
+    turn = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n«{}<|im_end|>»\n"
+    return "".join(turn.format(*texts[at : at + 2]) for at in range(0, len(texts), 2))
+
+
+FAQ = 'question,answer\nWhat does a café cost?,"2 €, or ""free"".\nAsk."\nCode?,007\n'
+FAQ_LEARNED = [exchange("What does a café cost?", '2 €, or "free".\nAsk.'), exchange("Code?", "007")]
+RECORDS = [
+    {"question": "What does a café cost?", "answer": '2 €, or "free".\nAsk.'},
+    {"question": "Code?", "answer": "007"},
+]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+
+
+def separated(mark):
+    return FAQ.replace("?,", f"?{mark}").replace("n,a", f"n{mark}a")
+
+
+def parquet(records):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+SAVED = {
+    "clean.csv": FAQ,
+    "bom.csv": "\ufeff" + FAQ,
+    "windows.csv": FAQ.replace("\n", "\r\n"),
+    "mac.csv": FAQ.replace("\n", "\r"),
+    "cp1252.csv": FAQ.encode("cp1252"),
+    "utf16.csv": separated("\t").encode("utf-16"),
+    "semicolons.csv": separated(";"),
+    "hint.csv": "sep=;\n" + separated(";"),
+    "spaces.csv": separated(", "),
+    "tabs.tsv": separated("\t"),
+    "title.csv": "Text\nOur FAQ, 2026\n\n" + FAQ,
+    "CASE.CSV": FAQ.replace("question,answer", " QUESTION ,Answers"),
+    "gaps.csv": FAQ.replace("Code", ",\n\nCode") + ",\n",
+    "joined.csv": FAQ.replace("Code", "\ufeffquestion,answer\nCode"),
+    "packed.csv.gz": gzip.compress(FAQ.encode()),
+    "clean.jsonl": LINES,
+    "bom.jsonl": "\ufeff" + LINES.replace("}\n", "}\r\n\r\n"),
+    "frames.jsonl.zst": b"".join(zstandard.compress(line.encode()) for line in LINES.splitlines(True)),
+    "indented.jsonl.zst": zstandard.compress(json.dumps(RECORDS, indent=1).encode()),
+    "array.jsonl": json.dumps(RECORDS),
+    "bom.json": "\ufeff" + json.dumps(RECORDS, indent=2),
+    "lines.json": LINES,
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "table.parquet": parquet(RECORDS),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_however_it_was_saved_the_same_is_learned(learned, write, name):
+    assert learned(write(name, SAVED[name])) == FAQ_LEARNED
+
+
+def test_the_summary_says_how_a_table_was_read(load, write):
+    name = write("faq.csv", ("FAQ\n" + separated(";")).encode("cp1252"))
+    corpus = load(name)
+    facts = ("2 conversations", "cp1252", '";"', "header on line 2", "question → user, answer → assistant")
+    assert all(fact in corpus.summary()[0] for fact in facts)
+    assert [place for place, _, _ in corpus.examples()] == ["faq.csv:3", "faq.csv:5"]
+
+
+def test_cells_and_numbers_stay_as_written(learned, write):
+    cells = ["NA", "null", "None", "N/A", "007", "1.10", "1e3", "2024-01-02", " padded "]
+    name = write("a.csv", "prompt,completion\n" + "".join(f"?,{cell}\n" for cell in cells))
+    assert learned(name) == [exchange("?", cell) for cell in cells]
+    name = write("a.jsonl", "".join(f'{{"prompt": "?", "completion": {cell}}}\n' for cell in ("1.10", "1e3", "true")))
+    assert learned(name) == [exchange("?", cell) for cell in ("1.10", "1e3", "true")]
+
+
+def test_late_utf8_and_other_encodings_are_never_misread(learned, write):
+    assert "".join(learned(write("late.txt", "plain words " * 90_000 + "café"))).endswith("café<eos>")
+    name = write("russian.txt", "one\nКак дела? Хорошо, спасибо".encode("cp1251"))
+    with pytest.raises(UserError, match=r"russian\.txt:2: .*--encoding"):
+        learned(name)
+    assert learned(name, encoding="cp1251") == ["one\nКак дела? Хорошо, спасибо<eos>"]
+
+
+def speakers(*pairs):
+    return {"conversations": [{"from": speaker, "value": value} for speaker, value in pairs]}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"text": "words", "url": "x"}, "words<eos>"),
+        ({"inputs": "?", "targets": "!"}, exchange("?", "!")),
+        ({"instruction": "Add", "input": "1 2", "output": "3", "text": "all"}, exchange("Add\n\n1 2", "3")),
+        ({"instruction": "Greet", "input": "", "output": "Hi"}, exchange("Greet", "Hi")),
+        ({"instruction": "2", "output": "b", "history": [["1", "a"]]}, exchange("1", "a", "2", "b")),
+        (speakers(("human", "1"), ("gpt", "a"), ("Human", "2"), ("gpt", "b")), exchange("1", "a", "2", "b")),
+        (
+            speakers(
+                ("human", "?"), ("function_call", '{"name": "f", "arguments": {}}'), ("observation", "7"), ("gpt", "!")
+            ),
+            exchange(
+                "?",
+                '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>',
+                "<tool_response>\n7\n</tool_response>",
+                "!",
+            ),
+        ),
+        (
+            {
+                "prompt": [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}],
+                "completion": [{"role": "assistant", "content": "!"}],
+            },
+            exchange("ab", "!"),
+        ),
+    ],
+)
+def test_layouts(learned, write, record, expected):
+    assert learned(write("a.jsonl", [record])) == learned(write("a.json", json.dumps(record))) == [expected]
+
+
+def test_an_object_of_texts(learned, write):
+    assert learned(write("a.json", '{"first": "one", "second": "two"}')) == ["one<eos>", "two<eos>"]
+
+
+def test_natural_instructions(load, learned, write):
+    for task in "abc":
+        instances = [{"id": "1", "input": "in", "output": [task, "other"]}]
+        write(f"ni/tasks/{task}.json", json.dumps({"Definition": ["Do it."], "Instances": instances, "URL": ["x"]}))
+    write("ni/splits/default/train_tasks.txt", "b\na\n")
+    write("ni/splits/default/test_tasks.txt", "c\n")
+    assert learned("ni") == [exchange("Do it.\n\nin", task) for task in "ba"]
+    assert "Natural Instructions" in load("ni").summary()[0]
+    assert len(load("ni", test_holdout=0.1).held_out("test", True)["ni"]) == 1
+
+
+@pytest.mark.parametrize("header", ["English,French", "question,answer,response"])
+def test_an_ambiguous_table_lists_its_columns_and_names_the_flag(learned, write, header):
+    names = header.split(",")
+    write("a.csv", f"Title\n{header}\n" + ",".join("xyz"[: len(names)]))
+    with pytest.raises(UserError, match=f"a.csv:2: .*{', '.join(names)}.*--columns"):
+        learned("a.csv")
+    assert learned("a.csv", write("b.jsonl", [{"text": "t"}]), columns=names[:2]) == [exchange("x", "y"), "t<eos>"]
+    assert learned("a.csv", columns=names[1].upper()) == ["y<eos>"]
+    with pytest.raises(UserError, match="--columns asks for nope"):
+        learned("b.jsonl", columns="nope")
+
+
+def test_rows_with_half_missing_are_counted(load, write):
+    summary = "\n".join(load(write("a.csv", "q,a\n1,one\n2,\n,three\n")).summary())
+    assert "1 skipped, with no reply (a.csv:3)" in summary
+    assert "1 skipped, with no prompt (a.csv:4)" in summary
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (b'{"text": oops}', "not valid JSON at column 10"),
+        (b'{"txet": "a"}', "columns: txet"),
+        (b'{"text": ["a"]}', "text must be text"),
+        (b'{"text": "a\\ud800"}', "broken character"),
+        (b'{"text": "\xc3\xa9\xff"}', "broken character"),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "role 'narrator'"),
+        (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "not text"),
+        (b'{"messages": [' + b"{}," * 2000 + b"{}]}", "limit of 2,000"),
+        (b'{"text": "a", "x": ' + b"[" * 101 + b"]" * 101 + b"}", "limit of 100 levels"),
+        (b"[" * 10**5, "limit of 100 levels"),
+        (b"7", "must be an object"),
+    ],
+    ids=range(11),
+)
+def test_a_bad_record_is_named_or_skipped_and_counted(load, write, line, reason):
+    name = write("a.jsonl", b'{"text": "one"}\n\n' + line + b'\n{"text": "two"}\n')
+    with pytest.raises(UserError, match=f"^a.jsonl:3: .*{reason}"):
+        load(name)
+    corpus = load(name, skip_bad=True)
+    assert len(list(corpus.examples())) == 2
+    assert "1 skipped, unreadable (a.jsonl:3)" in "\n".join(corpus.summary())
+
+
+BROKEN = {
+    "comma.csv": ('q,a\n"two\nlines",x\nwhy, oh why,y\n', "comma.csv:4: the row has 3 cells"),
+    "quote.csv": ('q,a\n1,x\n2,"open\n3,z\n', "quote.csv:3: a cell opens with a double quote"),
+    "syntax.json": ('[\n {"text": "a"},\n {"text": oops}\n]', "syntax.json:3: not valid JSON at column 11"),
+    "wrapped.json": ('{"data": [\n {"text": "a"},\n {"txet": "b"}\n]}', "wrapped.json:3: .*txet"),
+    "tags.json": ('{"title": "a", "tags": ["b"]}', "tags.json:1: .*columns: title, tags"),
+    "short.json": ('[\n {"text": "a"}\n', "short.json:3: .*ends early"),
+    "short.txt.gz": (gzip.compress(b"words " * 99)[:-9], "Cannot read short.txt.gz"),
+    "short.txt.zst": (zstandard.compress(b"words " * 99)[:-2], "Cannot read short.txt.zst: it ends early"),
+    "short.parquet": (parquet(RECORDS)[:-9], "Cannot read short.parquet"),
+    "book.xlsx": (b"PK\x03\x04\x14" + bytes(30), "book.xlsx: this is not a text file"),
+    "header.csv": ("q,a\n", "header.csv has nothing to score"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_names_the_cause(load, write, name):
+    with pytest.raises(UserError, match=BROKEN[name][1]):
+        load(write(name, BROKEN[name][0]))
+
+
+def test_the_limit_on_a_record_is_not_one_on_the_file(load, write, monkeypatch):
+    for module in (jsons, tables):
+        monkeypatch.setattr(module, "MAX_RECORD_CHARS", 2**20)
+    huge = "x" * 3 * 2**20
+    for name, content in {
+        "a.jsonl": [{"text": huge}],
+        "a.json": f'[{{"text": "{huge}"}}]',
+        "a.csv": f"text\n{huge}",
+    }.items():
+        with pytest.raises(UserError, match=rf"{name}:\d: the record is over the limit"):
+            load(write(name, content))
+    records = {str(index): {"text": str(index), "unused": "x" * 50_000} for index in range(70)}
+    for shape in (records, list(records.values()), {"data": list(records.values())}):
+        corpus = load(write("large.json", json.dumps(shape, indent=0)))
+        assert len(list(corpus.examples())) == 70
