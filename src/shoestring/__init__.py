@@ -6,9 +6,16 @@ from typing import TYPE_CHECKING, Any
 from shoestring.errors import ShoestringError, UserError
 
 if TYPE_CHECKING:
+    from shoestring.commands.chat import chat
+    from shoestring.commands.eval import eval
+    from shoestring.commands.export import export
+    from shoestring.commands.generate import generate
+    from shoestring.commands.plan import plan
     from shoestring.commands.preview import preview
+    from shoestring.commands.resume import resume
+    from shoestring.commands.train import train
 
-__all__ = ["ShoestringError", "UserError", "preview"]
+__all__ = ["ShoestringError", "UserError", "chat", "eval", "export", "generate", "plan", "preview", "resume", "train"]
 
 
 def __getattr__(name: str) -> Any:

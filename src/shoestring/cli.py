@@ -25,11 +25,33 @@ class Command:
 MODEL = {"model": ("?", "A Hub id, a model folder or a run folder.")}
 DATA = {"data": ("*", "Files, folders, globs, URLs or Hub datasets.")}
 TRAINING = "seed model data learning numbers placement saving reporting"
+GENERATING = "seed model compute device"
 COMMANDS = {
     "train": Command("Fine-tune a model on your data.", {**MODEL, **DATA}, f"out {TRAINING}"),
-    "resume": Command("Continue a run.", {"run": (None, "The run folder.")}, TRAINING),
-    "plan": Command("Say whether a run fits, where everything goes and how long it takes.", {**MODEL}, TRAINING, True),
+    "resume": Command(
+        "Continue a run.",
+        {"run": (None, "The run folder."), "data": ("*", "Only if the data has moved: where it is now.")},
+        TRAINING,
+    ),
+    "plan": Command(
+        "Say whether a run fits, where everything goes and how long it takes.", {**MODEL, **DATA}, TRAINING, True
+    ),
     "preview": Command("Show exactly what will be learned.", {**MODEL, **DATA}, "seed model data", True),
+    "eval": Command(
+        "Measure loss, perplexity and token accuracy.",
+        {**MODEL, **DATA},
+        "model data numbers placement evaluating",
+        True,
+    ),
+    "generate": Command(
+        "Complete one prompt.", {**MODEL, "prompt": (None, "The text to answer or continue.")}, f"{GENERATING} sampling"
+    ),
+    "chat": Command("Talk to a model.", {**MODEL}, f"{GENERATING} sampling"),
+    "export": Command(
+        "Write a model folder, or push it to the Hub.",
+        {**MODEL, "folder": (None, "The folder to create.")},
+        "seed model exporting",
+    ),
 }
 
 

@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
 
@@ -25,8 +27,32 @@ def show(text: str, end: str = "\n") -> None:
     print(inert(text), end=end, file=sys.stdout, flush=True)
 
 
+def show_table(rows: Sequence[Sequence[str]]) -> None:
+    """Names on the left, figures on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *figures in rows:
+        show(
+            name.ljust(widths[0])
+            + "".join(text.rjust(width + 3) for text, width in zip(figures, widths[1:], strict=True))
+        )
+
+
+@contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that advances it. It shows only on a terminal, and leaves no trace."""
+    from rich.progress import Progress
+
+    with Progress(console=notes, transient=True, disable=not notes.is_terminal) as progress:
+        task = progress.add_task(title, total=total)
+        yield lambda count: progress.advance(task, count)
+
+
 def size(count_bytes: float) -> str:
-    return f"{count_bytes / 2**30:.1f} GiB" if count_bytes >= 2**30 else f"{count_bytes / 2**20:.0f} MiB"
+    return (
+        f"{count_bytes / 2**30:.1f} GiB"
+        if count_bytes >= 2**30
+        else f"{count_bytes / 2**20:.{0 if count_bytes >= 2**24 else 1}f} MiB"
+    )
 
 
 def duration(seconds: float) -> str:

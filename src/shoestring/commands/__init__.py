@@ -1,1 +1,1 @@
-"""One module a command: the only wiring between the layers below."""
+"""One module a command: its public function, and how the command line prints the result."""

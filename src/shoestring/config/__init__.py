@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, get_type_hints
 
@@ -11,10 +11,12 @@ from pydantic import ValidationError
 
 from shoestring.config.data import DataSettings
 from shoestring.config.file import read_settings
-from shoestring.config.outputs import Reporting
+from shoestring.config.outputs import Exporting, Reporting, Sampling
 from shoestring.config.section import Section
-from shoestring.config.sections import Job, Learning, ModelSettings, Numbers, Placement, Saving
+from shoestring.config.sections import Evaluating, Job, Learning, ModelSettings, Numbers, Placement, Saving
 from shoestring.errors import UserError
+
+Name = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -27,26 +29,33 @@ class Config:
     placement: Placement
     saving: Saving
     reporting: Reporting
+    evaluating: Evaluating
+    sampling: Sampling
+    exporting: Exporting
 
     @classmethod
-    def load(cls, config: str | os.PathLike[str] | None = None, **settings: Any) -> Self:
-        """Defaults, then the file `config`, then `settings`."""
-        values, places = read_settings(Path(config)) if config is not None else ({}, {})
-        places = {name: place for name, place in places.items() if name not in settings}
-        values |= {name: _plain(value) for name, value in settings.items()}
-        for name in values.keys() - SECTION_OF.keys():
-            raise UserError(places.get(name, "") + unknown_setting(name))
+    def load(cls, config: Name | None = None, **settings: Any) -> Self:
+        """Defaults, then the file `config`, then `settings`. None stands for a setting's default."""
+        values, places = _gather(config, settings)
         return cls(**{part: _validate(section, values, places) for part, section in SECTIONS.items()})
 
-    def flat(self) -> dict[str, Any]:
-        parts = (getattr(self, part.name).model_dump(mode="json") for part in fields(self))
-        return {name: value for part in parts for name, value in part.items()}
+    @staticmethod
+    def given(config: Name | None = None, **settings: Any) -> dict[str, Any]:
+        """Only what the file and `settings` name."""
+        return _gather(config, settings)[0]
+
+    def flat(self, *parts: str) -> dict[str, Any]:
+        """The settings of the named sections, or of all."""
+        dumps = (getattr(self, part).model_dump(mode="json") for part in parts or SECTIONS)
+        return {name: value for dump in dumps for name, value in dump.items()}
 
     def replace(self, **settings: Any) -> Self:
         return self.load(**self.flat() | settings)
 
 
 SECTIONS: dict[str, type[Section]] = get_type_hints(Config)
+LEARNING_SECTIONS = ("job", "model", "data", "learning", "numbers")  # these decide what a run learns
+RUN_SECTIONS = (*LEARNING_SECTIONS, "placement", "saving", "reporting")
 SECTION_OF = {name: section for section in SECTIONS.values() for name in section.model_fields}
 
 
@@ -63,6 +72,18 @@ def unknown_setting(name: str, as_flag: bool = False) -> str:
     nearest = nearest or difflib.get_close_matches(name, SECTION_OF, 1, 0.4)
     hint = f"Did you mean {spell(nearest[0])}?" if nearest else "See --help for the list."
     return f"Unknown setting {spell(name)}. {hint}"
+
+
+def _gather(file: Name | None, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    values, places = read_settings(Path(file)) if file is not None else ({}, {})
+    for name, value in settings.items():
+        if value is not None or name not in ("model", "data"):  # the commands' optional arguments
+            values[name] = _plain(value)
+            places.pop(name, None)
+    for name in values:
+        if name not in SECTION_OF:
+            raise UserError(places.get(name, "") + unknown_setting(name))
+    return values, places
 
 
 def _plain(value: object) -> object:

@@ -5,3 +5,11 @@ from shoestring.config.section import Section
 
 class Reporting(Section):
     """Reports"""
+
+
+class Sampling(Section):
+    """Generation"""
+
+
+class Exporting(Section):
+    """Export"""

@@ -21,6 +21,7 @@ class Job(Section):
 class ModelSettings(Section):
     """Model"""
 
+    checkpoint: Literal["last", "best"] = setting("last", "Which weights of a run folder; best is by held-out loss.")
     revision: str | None = setting(None, "The branch, tag or commit of a Hub model.")
     tokenizer: str | None = setting(None, "Take the tokenizer from this model or folder.")
     architecture: str | None = setting(None, "Take config.json from this model, folder or file.")
@@ -30,14 +31,13 @@ class ModelSettings(Section):
         None, "Weight of a mixture of experts' balancing loss. By default the model's own.", ge=0
     )
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
-    allow_pickle: bool = setting(False, "Load weights that exist only as PyTorch .bin files.")
 
 
 class Learning(Section):
     """What is learned"""
 
     steps: int | None = setting(None, "Length of the run in optimizer steps. Overrides epochs.", ge=1)
-    epochs: int | None = setting(None, "Passes over the data. By default 3 for small data, else 1.", ge=1)
+    epochs: int | None = setting(None, "Passes over the data. By default 2 for small data, else 1.", ge=1)
     lr: float | None = setting(None, "Peak learning rate. By default it follows the model's width.", ge=0)
     schedule: Schedule = setting("cosine", "How the rate falls after the warm-up.")
     warmup: int | None = setting(None, "Steps of linear warm-up. By default 3% of the run, at most 100.", ge=0)
@@ -83,6 +83,16 @@ class Saving(Section):
     save_every: int | None = setting(None, "Write a checkpoint every so many steps.", ge=1)
     save_interval: Seconds = setting(900.0, "Also write one after this much time, such as 30m.")
     keep: int = setting(2, "Newest checkpoints to keep, beside the best; 0 writes none.", ge=0)
-    eval_every: int | None = setting(None, "Evaluate every so many steps, as well as before and after.", ge=1)
+    eval_every: int | None = setting(
+        None, "Steps between evaluations. By default a few a run, where they cost little.", ge=1
+    )
     stop_at_loss: float | None = setting(None, "Finish once the held-out loss is below this.", gt=0)
     time_limit: Seconds | None = setting(None, "Save and stop after this much time, such as 8h.")
+
+
+class Evaluating(Section):
+    """Evaluation"""
+
+    stride: int | None = setting(
+        None, "Tokens between the starts of windows of text. By default they don't overlap.", ge=1
+    )

@@ -1,6 +1,5 @@
 """Finding a model and reading all of it but the weights."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,9 +9,11 @@ from typing import Any
 import transformers
 from huggingface_hub.errors import GatedRepoError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.utils import cached_file
 
 from shoestring.config.sections import ModelSettings
 from shoestring.errors import UserError
+from shoestring.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Source:
     name: str
     config: PreTrainedConfig
     settings: ModelSettings
+    revision: str | None = None  # the Hub commit, so that every file comes from the same one
 
     @property
     def context_tokens(self) -> int | None:
@@ -33,22 +35,27 @@ class Source:
 def find_model(name: str | None, settings: ModelSettings) -> Source:
     if not name:
         raise UserError("Name a model: a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
-    name = _folder_or_id(name)
+    name = _folder_or_id(name, settings.checkpoint)
     origin = _folder_or_id(settings.architecture) if settings.architecture else name
     with loading("model", origin):
-        config = AutoConfig.from_pretrained(origin, **hub_options(settings, origin == name))
+        config = AutoConfig.from_pretrained(origin, **_hub_options(settings, origin == name))
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise UserError(f"{origin} is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{origin} is quantized. Tuning every parameter needs the original model: name that one.")
-    return Source(name, config, settings)
+    if Path(name).exists():
+        return Source(name, config, settings)
+    with loading("model", name):
+        return Source(
+            name, config, settings, Path(cached_file(name, "config.json", revision=settings.revision)).parent.name
+        )
 
 
 def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     settings = source.settings
     origin = _folder_or_id(settings.tokenizer) if settings.tokenizer else source.name
     with loading("tokenizer", origin):
-        tokenizer = AutoTokenizer.from_pretrained(origin, **hub_options(settings, origin == source.name))
+        tokenizer = AutoTokenizer.from_pretrained(origin, **_hub_options(settings, origin == source.name))
     # Given a folder with no tokenizer files, transformers returns one that knows only its special tokens.
     if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
         raise UserError(f"{origin} has no tokenizer. Name one with --tokenizer.")
@@ -56,7 +63,7 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def hub_options(settings: ModelSettings, is_the_model: bool = True) -> dict[str, Any]:
+def _hub_options(settings: ModelSettings, is_the_model: bool) -> dict[str, Any]:
     return {"revision": settings.revision if is_the_model else None, "trust_remote_code": settings.trust_remote_code}
 
 
@@ -93,10 +100,10 @@ def _reason(error: Exception, what: str, origin: str) -> str:
     return str(error).strip().splitlines()[0] + hint
 
 
-def _folder_or_id(name: str) -> str:
-    path = Path(name).expanduser()
-    if (path / "config.yaml").is_file() and not (path / "config.json").exists():
-        if not (path / "model").is_dir():
-            raise UserError(f"The run {name} has no model yet. Finish it with: shoestring resume {shlex.quote(name)}")
-        return str(path / "model")
-    return str(path) if path.exists() else name
+def _folder_or_id(name: str, checkpoint: str = "last") -> str:
+    run = RunFolder(name)
+    if run.exists:
+        return str(run.weights_folder(checkpoint))
+    if checkpoint != "last":
+        raise UserError(f"--checkpoint {checkpoint} needs a run folder, and {name} is not one.")
+    return str(run.path) if run.path.exists() else name

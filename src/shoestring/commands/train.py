@@ -1,0 +1,31 @@
+"""shoestring train: a model and the user's files in, a tuned model out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shoestring.config import Config, Name
+from shoestring.run.launch import start
+from shoestring.run.session import Result
+from shoestring.run_folder import RunFolder
+from shoestring.terminal import show, show_table
+
+
+def train(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Result:
+    """Fine-tune `model` on `data`, in the new run folder `out`."""
+    return start(Config.load(model=model, data=data, **settings))
+
+
+def display(result: Result, _as_json: bool = False) -> None:
+    if result.before and result.after:
+        pairs = list(zip(result.before.sources.values(), result.after.sources.values(), strict=True))
+        rows = dict(zip(result.before.sources, pairs, strict=True))
+        if len(rows) > 1:
+            rows["all"] = (result.before, result.after)
+        figures = [(name, *(f"{score.perplexity:.2f}" for score in scores)) for name, scores in rows.items()]
+        show_table([("held-out perplexity", "before", "after"), *figures])
+    if result.test:
+        show(f"Test perplexity {result.test.perplexity:.2f}")
+    folder = RunFolder(result.run)
+    if not result.finished:
+        show(f"The time limit stopped it at step {result.step}. Continue with: {folder.command('resume')}")
+    show(f"Model in {result.model}. Try it: {folder.command('chat')}")

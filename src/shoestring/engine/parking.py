@@ -1,0 +1,180 @@
+"""Parking device memory in pinned RAM, behind the compute. The only code that knows CUDA streams.
+
+Device memory is taken and freed on the compute stream alone, and events order every copy against it. So the peak does
+not depend on how far Python runs ahead. On a CPU the same moves are plain copies.
+"""
+
+import mmap
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+
+class Event(Protocol):
+    def wait(self) -> None:
+        """Makes later compute wait, not the host."""
+
+
+class Bus:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._streams = {way: torch.cuda.Stream(device) for way in ("up", "down")} if device.type == "cuda" else None
+
+    def host_buffer(self, count_bytes: int) -> Tensor:
+        """Zeroed bytes that the device can copy to and from while it computes."""
+        if self._streams is None:
+            return torch.zeros(count_bytes, dtype=torch.uint8)
+        # `pin_memory=True` would round the size up to a power of two, and pins six times slower than huge pages do.
+        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+        pages = mmap.mmap(-1, count_bytes, **private)
+        with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        buffer = torch.frombuffer(pages, dtype=torch.uint8).zero_()
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), count_bytes, 0))
+        weakref.finalize(buffer, _unpin, self.device, buffer.data_ptr(), pages).atexit = False
+        return buffer
+
+    def copy(self, target: Tensor, source: Tensor, way: Literal["up", "down"]) -> Event | None:
+        """Starts once the compute queued so far is done."""
+        with record_function("transfer"):
+            if self._streams is None:
+                target.copy_(source)
+                return None
+            stream = self._streams[way]
+            stream.wait_stream(torch.cuda.current_stream(self.device))
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+            return stream.record_event()
+
+    def drain(self) -> None:
+        """Makes the host wait for every copy."""
+        if self._streams is not None:
+            torch.cuda.synchronize(self.device)
+
+
+def _unpin(device: torch.device, address: int, _pages_kept_alive: mmap.mmap) -> None:
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def alias(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The tensor's whole storage with a version counter of its own: autograd must not see a refill as a write."""
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+class Parked:
+    """The bytes behind a device tensor, movable to the host while every view of them stays valid.
+
+    With no host buffer the tensor is resident, and nothing ever moves.
+    """
+
+    def __init__(self, bus: Bus, tensor: Tensor, host: Tensor | None) -> None:
+        self.tensor, self._bus, self._host = tensor, bus, host
+        self._bytes = alias(tensor, torch.uint8)
+        self._fetched: Event | None = None
+        self._stored: Event | None = None
+
+    @classmethod
+    def allocate(cls, bus: Bus, shape: Iterable[int], dtype: torch.dtype, park: bool) -> "Parked":
+        """Zeros, which start on the host if parked."""
+        tensor = (torch.empty if park else torch.zeros)(tuple(shape), dtype=dtype, device=bus.device)
+        parked = cls(bus, tensor, bus.host_buffer(tensor.nbytes) if park and tensor.nbytes else None)
+        parked.drop()
+        return parked
+
+    def fetch(self) -> None:
+        storage = self._bytes.untyped_storage()
+        if self._host is not None and storage.size() == 0:
+            storage.resize_(len(self._bytes))
+            self._fetched = self._bus.copy(self._bytes, self._host[: len(self._bytes)], "up")
+
+    def wait(self) -> None:
+        self.fetch()
+        if self._fetched is not None:
+            self._fetched.wait()
+            self._fetched = None
+
+    def store(self) -> None:
+        if self._host is not None:
+            self._stored = self._bus.copy(self._host[: len(self._bytes)], self._bytes, "down")
+
+    def drop(self) -> None:
+        if self._host is not None:
+            for event in (self._fetched, self._stored):
+                if event is not None:
+                    event.wait()
+            self._fetched = self._stored = None
+            self._bytes.untyped_storage().resize_(0)
+
+    def home(self) -> Tensor:
+        """Where the value lives between steps, to read or write after `Bus.drain`."""
+        if self._host is None:
+            return self.tensor
+        return self._host.view(self.tensor.dtype).view(self.tensor.shape)
+
+
+class Widened:
+    """A bf16 weight's fp32 copy, which exists only while the weight is in use."""
+
+    def __init__(self, stored: Parked) -> None:
+        self._stored = stored
+        self.tensor = torch.empty_like(stored.tensor, dtype=torch.float32)
+        self._values = alias(self.tensor, torch.float32)
+        self.expire()
+
+    def fetch(self) -> None:
+        self._stored.fetch()
+
+    def wait(self) -> None:
+        self._stored.wait()
+        if self._values.untyped_storage().size() == 0:
+            self._values.untyped_storage().resize_(self._values.nbytes)
+            self._values.copy_(self._stored.tensor.view(-1))
+
+    def expire(self) -> None:
+        self._values.untyped_storage().resize_(0)
+
+    def drop(self) -> None:
+        self.expire()
+        self._stored.drop()
+
+
+Movable = Parked | Widened
+
+
+class Window:
+    """What is on the device: this stage's tensors, the next one's coming in, and the last one's going out."""
+
+    def __init__(self) -> None:
+        self._present: set[Movable] = set()
+        self._last: set[Movable] = set()
+
+    def advance(self, now: Iterable[Movable], soon: Iterable[Movable] = ()) -> None:
+        now, soon = list(now), list(soon)
+        present = {*self._last, *now, *soon}
+        for item in self._present - present:
+            item.drop()
+        self._present, self._last = present, set(now)
+        for item in (*now, *soon):
+            item.fetch()
+
+    def adopt(self, items: Iterable[Movable]) -> None:
+        """Counts these, which are on their way out, among this stage's tensors."""
+        items = set(items)
+        self._present |= items
+        self._last |= items
+
+    def forget(self, items: Iterable[Movable]) -> None:
+        """Leaves these to be freed with their last reference, since a graph may still read them."""
+        items = set(items)
+        self._present -= items
+        self._last -= items
+
+    def clear(self) -> None:
+        self._last = set()
+        self.advance(())

@@ -1,0 +1,62 @@
+"""Loss, perplexity and accuracy over scored tokens."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from shoestring.data import UNSCORED, Rows
+from shoestring.engine.engine import Engine
+from shoestring.terminal import progress_bar
+
+_LARGEST_EXPONENT = 709  # of a float
+
+
+@dataclass(frozen=True)
+class Score:
+    loss_sum: float = 0.0
+    correct: int = 0
+    tokens: int = 0
+
+    def __add__(self, other: "Score") -> "Score":
+        return Score(self.loss_sum + other.loss_sum, self.correct + other.correct, self.tokens + other.tokens)
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.tokens
+
+    @property
+    def perplexity(self) -> float:
+        return math.inf if self.loss > _LARGEST_EXPONENT else math.exp(self.loss)
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.tokens
+
+
+@dataclass(frozen=True)
+class Evaluation(Score):
+    """The score over all tokens, and each source's."""
+
+    sources: dict[str, Score] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, sources: dict[str, Score]) -> Self:
+        total = sum(sources.values(), Score())
+        return cls(total.loss_sum, total.correct, total.tokens, sources)
+
+
+def evaluate(engine: Engine, sources: Mapping[str, Rows]) -> Evaluation:
+    with progress_bar("Evaluating", sum(map(len, sources.values()))) as advance:
+        return Evaluation.of({name: _score(engine, rows, advance) for name, rows in sources.items()})
+
+
+def _score(engine: Engine, rows: Rows, advance: Callable[[int], None]) -> Score:
+    span, score = engine.plan.micro_rows * engine.plan.wave_size, Score()
+    for start in range(0, len(rows), span):
+        batch = rows.batch(start, min(start + span, len(rows)))
+        loss_sum, guesses = engine.score(batch)
+        targets = batch.targets[batch.targets != UNSCORED]
+        score += Score(loss_sum, int((guesses == targets).sum()), len(targets))
+        advance(len(batch.ids))
+    return score

@@ -1,0 +1,112 @@
+"""Building a transformers model: empty, with random weights, or from its files a tensor at a time."""
+
+import copy
+import json
+import pickle
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from shoestring.errors import UserError
+from shoestring.models.attention import choose_attention
+from shoestring.models.source import Source, loading
+
+_EMBEDDING_ROW_MULTIPLE = 64  # matrix products are slow on odd sizes
+
+
+def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    # A config of a remote class exists only if the user has already trusted its code.
+    remote = not type(config).__module__.startswith("transformers.")
+    model = AutoModelForCausalLM.from_config(_for_training(config), dtype=dtype, trust_remote_code=remote)
+    choose_attention(model)
+    return model
+
+
+def skeleton(config: PreTrainedConfig, vocabulary: int = 0) -> PreTrainedModel:
+    """The model with shapes but no values, which takes no memory."""
+    with torch.device("meta"):
+        model = from_config(config)
+        _grow_embeddings(model, vocabulary)
+    return model
+
+
+def load_model(source: Source, dtype: torch.dtype, vocabulary: int = 0, seed: int = 0) -> PreTrainedModel:
+    """The model in RAM, with embeddings for at least `vocabulary` tokens."""
+    with torch.random.fork_rng(devices=[]), loading("weights of", source.name):
+        torch.default_generator.manual_seed(seed)
+        model = from_config(source.config, dtype) if source.settings.from_scratch else _pretrained(source, dtype)
+        _grow_embeddings(model, vocabulary)
+        with suppress(OSError):  # the file is optional
+            model.generation_config = GenerationConfig.from_pretrained(source.name, revision=source.revision)
+    return model
+
+
+def _for_training(config: PreTrainedConfig) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    if getattr(text, "layerdrop", 0):  # a block that is skipped at random has no place in a fixed schedule
+        text.layerdrop = 0.0
+    return config
+
+
+def _pretrained(source: Source, dtype: torch.dtype) -> PreTrainedModel:
+    # Given a folder, transformers maps its files, and every page then counts as a second copy until the last is read.
+    tensors = {name: tensor for path in _weight_files(source) for name, tensor in _open_lazily(path).items()}
+    model, report = type(skeleton(source.config)).from_pretrained(
+        None,
+        config=_for_training(source.config),
+        state_dict=tensors,
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    unfilled = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+    if unfilled:
+        raise UserError(
+            f"The weights of {source.name} do not match its config: {len(unfilled)} tensors, such as {unfilled[0]}, "
+            "are missing or have another shape. For random weights, add --from-scratch."
+        )
+    choose_attention(model)
+    return model
+
+
+def _weight_files(source: Source) -> list[Path]:
+    def fetch(name: str, required: bool = True) -> str:
+        return cached_file(source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=required)
+
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if whole := fetch(name, required=False):
+            return [Path(whole)]
+        if index := fetch(f"{name}.index.json", required=False):
+            shards = json.loads(Path(index).read_bytes())["weight_map"].values()
+            return [Path(fetch(shard)) for shard in sorted(set(shards))]
+    raise UserError(f"{source.name} has no weights. To start from random ones, add --from-scratch.")
+
+
+def _open_lazily(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix != ".safetensors":
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        file = safe_open(path, framework="pt", backend="pread")
+        return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} holds more than tensors, and loading it would run code.") from error
+    except (SafetensorError, RuntimeError) as error:
+        raise UserError(f"{path} is damaged: {error}") from error
+
+
+def _grow_embeddings(model: PreTrainedModel, vocabulary: int) -> None:
+    """New tokens start as the mean of the old ones, which leaves the model's predictions nearly as they were."""
+    known = len(model.get_input_embeddings().weight)
+    if vocabulary <= known:
+        return
+    model.resize_token_embeddings(vocabulary, _EMBEDDING_ROW_MULTIPLE, mean_resizing=False)
+    with torch.no_grad():
+        for table in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}:
+            # The noise tells new tokens apart from the first step.
+            table[known:] = table[:known].mean(0) + 0.01 * table[known:]

@@ -1,0 +1,112 @@
+"""Writing a plain Hugging Face folder, a few tensors at a time."""
+
+import copy
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Literal, Self
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
+
+from shoestring.errors import ShoestringError
+from shoestring.models.build import skeleton
+
+SHARD_BYTES = 2**30  # a shard may be copied once on its way to the disk
+_TRAINING_FILE = "shoestring.json"
+
+
+@dataclass(frozen=True)
+class Training:
+    """How a model was tuned, saved beside its weights."""
+
+    base_model: str
+    base_revision: str | None
+    format: Literal["chat", "text"]  # what a prompt should look like
+    step: int
+    eval_loss: float | None
+
+    @classmethod
+    def read(cls, folder: str | Path) -> Self | None:
+        path = Path(folder, _TRAINING_FILE)
+        return cls(**json.loads(path.read_bytes())) if path.is_file() else None
+
+
+def teach_stop_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
+    known = model.generation_config.eos_token_id
+    known = [] if known is None else [known] if isinstance(known, int) else known
+    model.generation_config.eos_token_id = list(dict.fromkeys([*token_ids, *known]))
+
+
+def write_description(
+    folder: Path,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    dtype: torch.dtype,
+    training: Training | None,
+) -> None:
+    """Everything but the weights."""
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = config.get_text_config().dtype = dtype
+    config.save_pretrained(folder)
+    # `save_pretrained` would refuse sampling settings that many published models have.
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+    if training:
+        (folder / _TRAINING_FILE).write_text(json.dumps(asdict(training), indent=2))
+
+
+def write_weights(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
+    """Under the names and in the shapes that the model's family is published in."""
+    blank = skeleton(model.config)  # unlike a loaded model, it does not remember the names that it came with
+    blocks = [dict(items) for _, items in groupby(without_ties(tensors).items(), lambda item: _block_of(item[0]))]
+    shards = list(in_shards(blocks, SHARD_BYTES))
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        published = revert_weight_conversion(blank, {key: tensor.cpu() for key, tensor in shard.items()})
+        save_file({key: tensor.contiguous() for key, tensor in published.items()}, folder / name, {"format": "pt"})
+        weight_map |= dict.fromkeys(published, name)
+    if len(shards) > 1:
+        total_bytes = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def without_ties(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each tensor under its first name only."""
+    first: dict[tuple[object, ...], str] = {}
+    for name, tensor in tensors.items():
+        first.setdefault((tensor.device, tensor.data_ptr() or name, tensor.shape), name)
+    return {name: tensors[name] for name in first.values()}
+
+
+def in_shards(groups: Iterable[Mapping[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """Joins groups up to the size of a shard. No group is split."""
+    shard: dict[str, Tensor] = {}
+    filled_bytes = 0
+    for group in groups:
+        group_bytes = sum(tensor.nbytes for tensor in group.values())
+        if shard and filled_bytes + group_bytes > shard_bytes:
+            yield shard
+            shard, filled_bytes = {}, 0
+        shard |= group
+        filled_bytes += group_bytes
+    yield shard
+
+
+def refuse_non_finite(tensors: Mapping[str, Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise ShoestringError(f"{name} holds values that are not finite, so nothing was saved. Try a lower --lr.")
+
+
+def _block_of(name: str) -> str:
+    return re.sub(r"(\.\d+)\..*", r"\1", name)

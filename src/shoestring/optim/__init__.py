@@ -1,0 +1,1 @@
+"""Update rules, number formats and schedules, as pure functions."""

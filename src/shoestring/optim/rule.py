@@ -1,0 +1,115 @@
+"""The one update: AdamW or SGD, on weights and moments in either precision."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+
+from shoestring.config.sections import Learning, Precision
+from shoestring.optim import formats
+
+_MOMENT_FORMATS = {
+    "mean": (torch.int8, formats.encode_mean, formats.decode_mean),
+    "square": (torch.uint8, formats.encode_square, formats.decode_square),
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    optimizer: Literal["adamw", "sgd"]
+    beta1: float  # SGD's momentum
+    beta2: float
+    eps: float
+    nesterov: bool
+    weight_decay: float
+    clip: float
+    clip_by: Literal["block", "model"]
+
+    @classmethod
+    def of(cls, learning: Learning) -> Self:
+        return cls(
+            learning.optimizer,
+            learning.beta1 if learning.optimizer == "adamw" else learning.momentum,
+            learning.beta2,
+            learning.eps,
+            learning.nesterov,
+            learning.weight_decay,
+            learning.clip,
+            learning.clip_by if learning.clip else "block",  # with nothing to clip, no unit need wait for the others
+        )
+
+    @property
+    def moments(self) -> tuple[str, ...]:
+        return ("mean", "square") if self.optimizer == "adamw" else ("mean",) if self.beta1 else ()
+
+
+def state_shapes(
+    rule: Rule, shape: Sequence[int], precision: Precision
+) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The optimizer's tensors for one weight. All start at zero."""
+    if precision == "exact" or not formats.has_byte_moments(shape):
+        return dict.fromkeys(rule.moments, (tuple(shape), torch.float32))
+    scales = (*shape[:-1], shape[-1] // formats.group_size(shape))
+    codes = {name: (tuple(shape), _MOMENT_FORMATS[name][0]) for name in rule.moments}
+    return codes | {f"{name}_top": (scales, torch.float32) for name in rule.moments}
+
+
+def state_bytes(rule: Rule, shape: Sequence[int], precision: Precision) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in state_shapes(rule, shape, precision).values())
+
+
+def coefficients(rule: Rule, lr: float, gradient_scale: Tensor, finite: Tensor, updates: Tensor) -> Tensor:
+    """A row of scalars for each weight, given how many `updates` each has had, this one included.
+
+    Where the gradient is not finite they make the update the identity, so that the host never waits to be told.
+    """
+    live = finite.float()
+    corrections = [
+        -torch.expm1(updates.clamp_min(1) * (math.log(beta) if beta else -math.inf))
+        for beta in (rule.beta1, rule.beta2)
+    ]
+    scalars = (live, gradient_scale.where(finite, 0.0), live * lr, *corrections)
+    return torch.stack(torch.broadcast_tensors(*scalars), dim=1)
+
+
+def update(
+    rule: Rule,
+    decay: float,
+    scalars: Tensor,
+    weight: Tensor,
+    gradient: Tensor,
+    state: dict[str, Tensor],
+    noise: tuple[Tensor, Tensor] | None,
+) -> None:
+    """Changes `weight` and `state` in place. Tensors are (groups, values); `noise` is for the compact precision."""
+    live, gradient_scale, lr, mean_correction, square_correction = scalars.unbind()
+    bits = None if noise is None else noise[0] ^ noise[1]
+    value = weight.float()
+    gradient = gradient.float().nan_to_num(0.0, 0.0, 0.0) * gradient_scale
+    moments = {name: _read(state, name) for name in rule.moments}
+    match rule.optimizer:
+        case "adamw":
+            moments["mean"] = moments["mean"].lerp(gradient, live * (1 - rule.beta1))
+            moments["square"] = moments["square"].lerp(gradient.square(), live * (1 - rule.beta2))
+            change = moments["mean"] / ((moments["square"] / square_correction).sqrt() + rule.eps)
+            value = (value * (1 - lr * decay) if decay else value) - change * (lr / mean_correction)
+        case "sgd":
+            change = gradient + value * (live * decay) if decay else gradient
+            if rule.beta1:
+                moments["mean"] = moments["mean"] * (1 - live * (1 - rule.beta1)) + change
+                change = change + moments["mean"] * rule.beta1 if rule.nesterov else moments["mean"]
+            value = value - change * lr
+    weight.copy_(formats.round_to_bf16(value, bits) if bits is not None and weight.dtype == torch.bfloat16 else value)
+    for name, moment in moments.items():
+        if bits is not None and f"{name}_top" in state:
+            moment, top = _MOMENT_FORMATS[name][1](moment, bits)
+            state[f"{name}_top"].copy_(top)
+        state[name].copy_(moment)
+
+
+def _read(state: dict[str, Tensor], name: str) -> Tensor:
+    top = state.get(f"{name}_top")
+    return state[name] if top is None else _MOMENT_FORMATS[name][2](state[name], top)

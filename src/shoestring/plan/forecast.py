@@ -1,0 +1,143 @@
+"""A plan with its costs, in words and figures; and, where it does not fit, what would help."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from shoestring.config.sections import Placement
+from shoestring.errors import UserError
+from shoestring.plan.cost import NOMINAL_SPEED, Memory, memory, step_seconds
+from shoestring.plan.hardware import Hardware, matmul_flops
+from shoestring.plan.plan import Plan
+from shoestring.plan.planner import fits, make_plan, shortfall_bytes
+from shoestring.plan.workload import Workload
+from shoestring.terminal import duration, size
+
+_SHORTEST_USEFUL_ROW = 128
+
+
+@dataclass(frozen=True)
+class Forecast:
+    work: Workload
+    hardware: Hardware
+    placement: Placement
+    plan: Plan
+
+    @property
+    def fits(self) -> bool:
+        return fits(self.work, self.plan, self.hardware)
+
+    @property
+    def memory(self) -> Memory:
+        return memory(self.work, self.plan)
+
+    @cached_property
+    def step_seconds(self) -> float:
+        speed = replace(NOMINAL_SPEED[self.plan.device], flops=matmul_flops(self.hardware, self.plan.compute))
+        return step_seconds(self.work, self.plan, speed)
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "fits": self.fits,
+            "gpu_bytes": self.memory.gpu_bytes,
+            "host_bytes": self.memory.host_bytes,
+            "disk_bytes": 0,  # nothing is parked there
+            "checkpoint_bytes": self.work.checkpoint_bytes,
+            "parameters": self.work.parameters,
+            "batch_tokens": self.work.rows * self.work.seq_len,
+            "steps": self.work.steps,
+            "step_seconds": self.step_seconds,
+            "refusal": None if self.fits else self.refusal(),
+            **asdict(self.plan),
+        }
+
+    def lines(self) -> list[str]:
+        work, plan, hardware = self.work, self.plan, self.hardware
+        parameters = f"{work.parameters / 1e9:.2f}B" if work.parameters >= 1e9 else f"{work.parameters / 1e6:.3g}M"
+        assumed = "" if hardware.present else ", if it is as fast as a current 24 GB card"
+        rows = {
+            "Model": f"{work.family}, {parameters} parameters, {work.blocks} blocks",
+            "Device": f"{hardware.name}; {plan.precision} precision, {plan.compute} compute",
+            "Plan": "; ".join(self._choices()),
+            "GPU": self.memory.gpu and _tier(self.memory.gpu, hardware.gpu_budget_bytes),
+            "RAM": _tier(self.memory.host, hardware.host_budget_bytes),
+            "Disk": f"{size(work.checkpoint_bytes)} a checkpoint, {size(work.weight_bytes)} for the result",
+            "Time": f"{work.steps:,} steps of {work.rows} × {work.seq_len:,} tokens, "
+            f"about {duration(work.steps * self.step_seconds)}{assumed}",
+        }
+        return [f"{label:10}{text}" for label, text in rows.items() if text]
+
+    def refuse_unless_it_fits(self) -> None:
+        if not self.fits:
+            raise UserError(self.refusal())
+
+    def refusal(self) -> str:
+        gpu_bytes, host_bytes = shortfall_bytes(self.work, self.plan, self.hardware)
+        lacks = [
+            f"{size(needed)} of {tier}, {size(short)} more than the {size(needed - short)} allowed"
+            for tier, needed, short in (
+                ("GPU memory", self.memory.gpu_bytes, gpu_bytes),
+                ("RAM", self.memory.host_bytes, host_bytes),
+            )
+            if short
+        ]
+        remedies = " or ".join(self._remedies())
+        advice = f"It would fit with {remedies}." if remedies else "It takes more memory, or a smaller model."
+        return f"This does not fit: it needs {', and '.join(lacks)}. {advice}"
+
+    def _choices(self) -> Iterator[str]:
+        work, plan = self.work, self.plan
+        if not plan.splits:
+            yield "whole model at once, since it cannot be split into blocks"
+        yield f"{plan.micro_rows} of {work.rows} rows at a time"
+        if not work.anatomy.packs:
+            yield "one example a row, since this model would let packed ones see each other"
+        if plan.recomputed_blocks:
+            yield f"recomputes {plan.recomputed_blocks} of {work.blocks} blocks"
+        parked = [
+            what if count >= whole else f"{count / whole:.0%} of the {what}"
+            for what, count, whole in (
+                ("block inputs", plan.parked_inputs, work.blocks),
+                ("optimizer state", plan.parked_states, len(work.units)),
+                ("gradients", plan.parks_gradients, 1),
+                ("weights", plan.parked_weights, len(work.units)),
+            )
+            if count
+        ]
+        yield f"parks in RAM: {', '.join(parked)}" if parked else "parks nothing"
+        if plan.compiles_update:
+            yield "compiles the blocks and the update" if plan.compiles_blocks else "compiles the update"
+
+    def _remedies(self) -> Iterator[str]:
+        """Each single change that would make it fit."""
+        work, plan, placement = self.work, self.plan, self.placement
+
+        def helps(work: Workload = work, placement: Placement = placement) -> bool:
+            return fits(work, make_plan(work, self.hardware, placement, plan.compute), self.hardware)
+
+        for name, auto in (("offload", "auto"), ("recompute", "auto"), ("micro_batch", None)):
+            if getattr(placement, name) != auto and helps(placement=placement.model_copy(update={name: auto})):
+                yield f"--{name.replace('_', '-')} left to the planner"
+        if work.precision == "exact" and helps(replace(work, precision="compact")):
+            yield "--precision compact"
+        if (
+            work.rule
+            and work.rule.clip_by == "model"
+            and helps(replace(work, rule=replace(work.rule, clip_by="block")))
+        ):
+            yield "--clip-by block"
+        tokens = work.rows * work.seq_len
+        while (tokens := tokens // 2) >= _SHORTEST_USEFUL_ROW:
+            seq_len = min(tokens, work.seq_len)
+            if helps(replace(work, rows=tokens // seq_len, seq_len=seq_len)):
+                flags = {"--seq-len": seq_len < work.seq_len, "--batch-tokens": work.rule is not None}
+                yield " ".join(f"{flag} {tokens // seq_len * seq_len}" for flag, needed in flags.items() if needed)
+                break
+        if work.rule and work.rule.moments and helps(replace(work, rule=replace(work.rule, optimizer="sgd", beta1=0))):
+            yield "--optimizer sgd, which keeps no state"
+
+
+def _tier(parts: dict[str, int], budget_bytes: int) -> str:
+    listing = ", ".join(f"{name} {size(count_bytes)}" for name, count_bytes in parts.items())
+    return f"{size(sum(parts.values()))} of {size(budget_bytes)}: {listing}"

@@ -1,0 +1,116 @@
+"""Measuring the machine: its device, the memory that is free, and its speed."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from shoestring.config.sections import Compute, Placement
+from shoestring.errors import UserError
+from shoestring.plan.plan import DTYPES, Device
+
+CUDA_CONTEXT_BYTES = 512 * 2**20  # of a GPU budget, what the driver and libraries hold outside torch's allocator
+_ASSUMED_GPU_FLOPS = 150e12  # bf16 products on a current 24 GB card
+
+# The limit, the usage, and the counter of cache that would be reclaimed first.
+_CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    name: str
+    has_bf16: bool
+    gpu_budget_bytes: int
+    host_budget_bytes: int
+    present: bool = True  # false for a GPU that is only being planned for
+
+
+def detect(placement: Placement, hypothetical: bool = False) -> Hardware:
+    """With `hypothetical`, budgets are taken at their word, even for a GPU that is not here."""
+    host_bytes = placement.host_memory or free_host_bytes()
+    if not hypothetical:
+        host_bytes = min(host_bytes, free_host_bytes())
+    if placement.device != "cpu" and torch.cuda.is_available():
+        # Without expandable segments, tensors of many sizes coming and going fragment the GPU's memory.
+        if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        free_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + CUDA_CONTEXT_BYTES
+        gpu_bytes = placement.gpu_memory or free_bytes
+        return Hardware(
+            "cuda",
+            torch.cuda.get_device_name(),
+            torch.cuda.is_bf16_supported(including_emulation=False),
+            gpu_bytes if hypothetical else min(gpu_bytes, free_bytes),
+            host_bytes,
+        )
+    if hypothetical and placement.device != "cpu" and placement.gpu_memory:
+        return Hardware("cuda", "a GPU", True, placement.gpu_memory, host_bytes, present=False)
+    if placement.device == "cuda":
+        raise UserError("--device cuda was asked for, but torch sees no GPU here.")
+    name = f"CPU ({torch.get_num_threads()} threads)"
+    return Hardware("cpu", name, torch.cpu._is_avx512_bf16_supported(), 0, host_bytes)
+
+
+def enforce(hardware: Hardware) -> None:
+    """Past its budget the GPU's allocator then fails, instead of taking memory that is not ours."""
+    if hardware.device == "cuda":
+        total_bytes = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(
+            min(1.0, (hardware.gpu_budget_bytes - CUDA_CONTEXT_BYTES) / total_bytes)
+        )
+        torch.cuda.reset_peak_memory_stats()
+
+
+def free_host_bytes() -> int:
+    """What this process could hold in all: what it holds now, and what the machine and its container have left."""
+    return psutil.Process().memory_info().rss + min([psutil.virtual_memory().available, *container_room_bytes()])
+
+
+def container_room_bytes(
+    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> Iterator[int]:
+    """The room under each memory limit on this process's control group and on those above it."""
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        top, (limit, usage, cache) = (root / "memory", _CGROUP_V1) if controllers else (root, _CGROUP_V2)
+        own = Path(group.lstrip("/"))
+        for folder in (top / part for part in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
+                counters = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                yield (
+                    int((folder / limit).read_text()) - int((folder / usage).read_text()) + int(counters.get(cache, 0))
+                )
+
+
+def peak_bytes(device: Device) -> tuple[int, int]:
+    """The most GPU memory and RAM that this process has held."""
+    gpu_bytes = torch.cuda.max_memory_allocated() if device == "cuda" else 0
+    if sys.platform == "win32":
+        return gpu_bytes, psutil.Process().memory_info().peak_wset
+    import resource
+
+    return gpu_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def matmul_flops(hardware: Hardware, compute: Compute) -> float:
+    """FLOP/s of a large matrix product."""
+    if not hardware.present:
+        return _ASSUMED_GPU_FLOPS / (4 if compute == "fp32" else 1)
+    side = 4096 if hardware.device == "cuda" else 768 if compute == "fp32" or hardware.has_bf16 else 128
+    matrix = torch.full((side, side), 1 / side, dtype=DTYPES[compute], device=hardware.device)
+    seconds = []
+    for _ in range(4):
+        start = time.perf_counter()
+        torch.nn.functional.linear(matrix, matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds)

@@ -1,0 +1,36 @@
+"""What will happen, as plain data. The engine obeys it and decides nothing."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from shoestring.config.sections import Compute, Precision
+
+Device = Literal["cpu", "cuda"]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+STORED_DTYPES = {"exact": torch.float32, "compact": torch.bfloat16}
+UPDATE_SLICE_VALUES = {"cpu": 2**17, "cuda": 2**22}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Counts of units and blocks are from the first one on."""
+
+    device: Device
+    precision: Precision
+    compute: Compute
+    splits: bool  # false for a model that must run whole
+    seq_len: int
+    micro_rows: int
+    wave_size: int  # micro-batches that pass through each stage together
+    head_tokens: int  # most positions whose logits exist at once
+    recomputed_blocks: int = 0
+    parked_inputs: int = 0
+    parked_states: int = 0
+    parked_weights: int = 0
+    parks_gradients: bool = False
+    flex_attention: bool = False
+    compiles_blocks: bool = False
+    compiles_update: bool = False  # and the loss

@@ -1,0 +1,111 @@
+"""Choosing the fastest plan that fits the budgets."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shoestring.config.sections import Compute, Numbers, Placement, Precision
+from shoestring.plan.cost import NOMINAL_SPEED, memory, step_seconds
+from shoestring.plan.hardware import Hardware
+from shoestring.plan.plan import Plan
+from shoestring.plan.workload import Workload
+
+_MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
+_LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**29, 2**27, 2**25)}  # tried in this order
+_REPAYS_COMPILING_SECONDS = {"cpu": (90, 3600), "cuda": (120, 240)}  # the update, the blocks
+_NEGLIGIBLE_BYTES = 256 * 2**20
+
+
+def choose_numbers(numbers: Numbers, hardware: Hardware) -> tuple[Precision, Compute]:
+    without_bf16: Compute = "fp16" if hardware.device == "cuda" else "fp32"
+    return (
+        ("compact" if hardware.has_bf16 else "exact") if numbers.precision == "auto" else numbers.precision,
+        ("bf16" if hardware.has_bf16 else without_bf16) if numbers.compute == "auto" else numbers.compute,
+    )
+
+
+def make_plan(work: Workload, hardware: Hardware, placement: Placement, compute: Compute) -> Plan:
+    """The fastest plan that fits or, where none does, the one that comes nearest."""
+    base = Plan(hardware.device, work.precision, compute, work.anatomy.splits, work.seq_len, work.rows, 1, 1)
+    base = _with_compiling(work, base, placement)
+    options = [_fitted(work, shape, hardware, placement) for shape in _shapes(work, base, placement)]
+    fitting = [plan for plan in options if fits(work, plan, hardware)]
+    if not fitting:
+        return min(options, key=lambda plan: shortfall_bytes(work, plan, hardware))
+    seconds = {plan: step_seconds(work, plan, NOMINAL_SPEED[plan.device]) for plan in fitting}
+    fastest = [plan for plan in fitting if seconds[plan] <= 1.005 * min(seconds.values())]
+    first = [plan for plan in fastest if plan.head_tokens == fastest[0].head_tokens]
+    return min(first, key=lambda plan: memory(work, plan).host_bytes // _NEGLIGIBLE_BYTES)
+
+
+def shortfall_bytes(work: Workload, plan: Plan, hardware: Hardware) -> tuple[int, int]:
+    """What the GPU and the host lack."""
+    needed = memory(work, plan)
+    return max(0, needed.gpu_bytes - hardware.gpu_budget_bytes), max(0, needed.host_bytes - hardware.host_budget_bytes)
+
+
+def fits(work: Workload, plan: Plan, hardware: Hardware) -> bool:
+    return not any(shortfall_bytes(work, plan, hardware))
+
+
+def _with_compiling(work: Workload, plan: Plan, placement: Placement) -> Plan:
+    seconds = work.steps * step_seconds(work, plan, NOMINAL_SPEED[plan.device])
+    update, blocks = (
+        work.rule is not None and (placement.compile == "on" or (placement.compile == "auto" and seconds > threshold))
+        for threshold in _REPAYS_COMPILING_SECONDS[plan.device]
+    )
+    # Routers are watched through hooks, and experts take shapes that follow the data: neither compiles.
+    blocks = blocks and plan.splits and not work.routed
+    flex = blocks and plan.device == "cuda" and work.can_flex and (work.packed or work.builds_scores)
+    return replace(plan, compiles_update=update, compiles_blocks=blocks, flex_attention=flex)
+
+
+def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:
+    """Ways to cut up a step, in the order of preference."""
+    most_rows = max(1, _MOST_MICRO_TOKENS[base.device] // work.seq_len)
+    even_sizes = {-(-work.rows // count) for count in range(1, work.rows + 1)}
+    sizes = sorted((size for size in even_sizes if size <= most_rows), reverse=True)
+    # Each at most three quarters of the one before, since near neighbours differ too little to be worth trying.
+    spaced = sizes[:1]
+    for size in sizes:
+        spaced += [size] * (size <= 0.75 * spaced[-1])
+    for logits in _LOGITS_AT_ONCE[base.device]:
+        for rows in [min(placement.micro_batch, work.rows)] if placement.micro_batch else spaced:
+            count = -(-work.rows // rows)
+            wave_sizes = [count] if placement.offload == "host" else [count, 1]
+            for wave_size in dict.fromkeys(wave_sizes) if base.splits else [1]:
+                yield replace(base, micro_rows=rows, wave_size=wave_size, head_tokens=max(1, logits // work.vocabulary))
+
+
+def _fitted(work: Workload, shape: Plan, hardware: Hardware, placement: Placement) -> Plan:
+    """Parks no more than recomputing every block would need, then recomputes no more than that leaves room for."""
+    can_recompute = work.blocks if shape.splits and work.rule and placement.recompute != "off" else 0
+    ladder = list(_parking_ladder(work, replace(shape, recomputed_blocks=can_recompute)))
+    if placement.offload == "host":
+        ladder = ladder[-1:]
+    elif placement.offload == "none" or shape.device == "cpu":
+        ladder = ladder[:1]
+    tier = 0 if shape.device == "cuda" else 1
+
+    def has_room(plan: Plan) -> bool:
+        return not shortfall_bytes(work, plan, hardware)[tier]
+
+    plan = ladder[min(bisect_left(ladder, True, key=has_room), len(ladder) - 1)]
+    if placement.recompute == "on":
+        return plan
+    options = [replace(plan, recomputed_blocks=count) for count in range(can_recompute + 1)]
+    return options[min(bisect_left(options, True, key=has_room), can_recompute)]
+
+
+def _parking_ladder(work: Workload, plan: Plan) -> Iterator[Plan]:
+    """From nothing parked to everything, a unit at a time: block inputs, optimizer state, gradients, weights."""
+    yield plan
+    if work.rule:
+        for count in range(1, work.blocks + 1) if plan.splits else ():
+            yield (plan := replace(plan, parked_inputs=count))
+        for count in range(1, len(work.units) + 1) if work.rule.moments else ():
+            yield (plan := replace(plan, parked_states=count))
+        if work.rule.clip_by == "model" and plan.splits and plan.micro_rows * plan.wave_size >= work.rows:
+            yield (plan := replace(plan, parks_gradients=True))
+    for count in range(1, len(work.units) + 1) if plan.splits else ():
+        yield (plan := replace(plan, parked_weights=count))

@@ -1,0 +1,1 @@
+"""A run from start to finish: the wiring of data, model, plan, loop, checkpoints and reports."""

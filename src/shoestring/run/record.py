@@ -1,0 +1,78 @@
+"""What a run writes down about itself, and how a resume is held to it."""
+
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from platform import python_version
+from typing import Any
+
+from shoestring.config import LEARNING_SECTIONS, Config, flag
+from shoestring.data import absolute
+from shoestring.errors import UserError
+from shoestring.run.setup import Setup
+
+# The data is held to its content, wherever it lies; the length may grow; the rest is not about learning.
+_MAY_CHANGE = {"data", "eval_data", "test_data", "order", "chat_template", "steps", "epochs", "out"}
+_MAY_CHANGE |= {"ipfs_gateway", "trust_remote_code"}
+
+
+def portable(config: Config) -> Config:
+    """With local paths made absolute, so that the run can be resumed from any directory."""
+    names = {"model": config.job.model, "tokenizer": config.model.tokenizer, "architecture": config.model.architecture}
+    paths = {key: Path(name).expanduser() for key, name in names.items() if name}
+    local = {key: path.absolute() for key, path in paths.items() if path.exists()}
+    return config.replace(**absolute(config.data, config.job.data), **local)
+
+
+def fixed_settings(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in config.flat(*LEARNING_SECTIONS).items() if name not in _MAY_CHANGE}
+
+
+def first_record(setup: Setup) -> dict[str, Any]:
+    versions = {"python": python_version()}
+    for package in ("shoestring", "torch", "transformers"):
+        with suppress(PackageNotFoundError):  # run from a source tree
+            versions[package] = version(package)
+    return {
+        "model_revision": setup.source.revision,
+        "versions": versions,
+        "git_commit": _git_commit(),
+        "data_fingerprints": setup.corpus.fingerprints,
+        "train_tokens": setup.corpus.train_tokens,
+        "plan": asdict(setup.forecast.plan),
+        "before": None,  # each source's held-out score at step 0
+        "result_step": None,  # of the weights in model/
+        "finished": False,
+    }
+
+
+def refuse_changed_settings(saved: Mapping[str, Any], config: Config) -> None:
+    now = fixed_settings(config)
+    changes = [f"{flag(name)} was {was} and is now {now[name]}" for name, was in saved.items() if now[name] != was]
+    if changes:
+        raise UserError(
+            f"A resumed run must learn what it began with, but {'; '.join(changes)}. Start a new run for that."
+        )
+
+
+def refuse_changed_data(recorded: Mapping[str, Any], setup: Setup) -> None:
+    before, now = recorded["data_fingerprints"], setup.corpus.fingerprints
+    if len(before) != len(now):
+        raise UserError(f"This run began with {', '.join(before)}, and is now given {', '.join(now)}.")
+    for (name, fingerprint), old in zip(now.items(), before.values(), strict=True):
+        if fingerprint != old:
+            raise UserError(f"{name} has changed since the run began. Put it back as it was, or start a new run.")
+    if setup.corpus.train_tokens != recorded["train_tokens"]:
+        raise UserError(
+            "The data no longer gives the tokens that the run began with: the tokenizer or its template changed."
+        )
+
+
+def _git_commit() -> str | None:
+    """Of the directory that the run was started in."""
+    with suppress(OSError, subprocess.CalledProcessError):
+        return subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, check=True).stdout.strip()
+    return None

@@ -1,0 +1,85 @@
+"""Everything that is worked out before any weight loads."""
+
+from dataclasses import dataclass
+
+from transformers import PreTrainedTokenizerBase
+
+from shoestring.config import Config
+from shoestring.data import Batches, Corpus, Rows, prepare
+from shoestring.engine.engine import Engine
+from shoestring.errors import UserError
+from shoestring.models.build import load_model, skeleton
+from shoestring.models.probe import examine
+from shoestring.models.source import Source, load_tokenizer
+from shoestring.models.stack import Stack
+from shoestring.optim.rule import Rule
+from shoestring.plan.forecast import Forecast
+from shoestring.plan.hardware import detect, enforce
+from shoestring.plan.plan import STORED_DTYPES
+from shoestring.plan.planner import choose_numbers, make_plan
+from shoestring.plan.workload import Workload
+
+_SMALL_EPOCH_STEPS = 100
+_RATE_TIMES_WIDTH = 0.06  # 1e-4 for a 135M model, 1.5e-5 for an 8B one
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config  # settled: every default that follows the data or the machine has its value
+    source: Source
+    tokenizer: PreTrainedTokenizerBase
+    corpus: Corpus
+    batches: Batches
+    held_out: dict[str, Rows]
+    forecast: Forecast
+
+
+def set_up(config: Config, source: Source, hypothetical: bool = False) -> Setup:
+    if config.learning.nesterov and not config.learning.momentum:
+        raise UserError("--nesterov needs a --momentum above 0.")
+    if config.learning.momentum and config.learning.optimizer != "sgd":
+        raise UserError("--momentum is for --optimizer sgd. AdamW's is --beta1.")
+    hardware = detect(config.placement, hypothetical)
+    tokenizer = load_tokenizer(source)
+    corpus = prepare(
+        config.job.data, tokenizer, config.data, seed=config.job.seed, context_tokens=source.context_tokens
+    )
+    anatomy = examine(source)
+    batches = corpus.batches(anatomy.packs)
+    precision, compute = choose_numbers(config.numbers, hardware)
+    epochs = config.learning.epochs or (2 if batches.steps_per_epoch < _SMALL_EPOCH_STEPS else 1)
+    work = Workload.of(
+        skeleton(source.config, len(tokenizer)),
+        anatomy,
+        precision,
+        Rule.of(config.learning),
+        rows=batches.rows,
+        seq_len=corpus.seq_len,
+        packed=batches.packed,
+        steps=config.learning.steps or epochs * batches.steps_per_epoch,
+    )
+    defaults = {"lr": _default_rate(config, work.width), "warmup": min(100, work.steps * 3 // 100)}
+    settled = config.replace(
+        **{name: value for name, value in defaults.items() if getattr(config.learning, name) is None},
+        steps=work.steps,
+        seq_len=work.seq_len,
+        batch_tokens=config.data.batch_tokens or work.rows * work.seq_len,
+        precision=precision,
+        compute=compute,
+    )
+    forecast = Forecast(work, hardware, config.placement, make_plan(work, hardware, config.placement, compute))
+    return Setup(settled, source, tokenizer, corpus, batches, corpus.held_out("eval", anatomy.packs), forecast)
+
+
+def load_engine(source: Source, forecast: Forecast, vocabulary: int, seed: int) -> Engine:
+    enforce(forecast.hardware)
+    model = load_model(source, STORED_DTYPES[forecast.plan.precision], vocabulary, seed)
+    return Engine(
+        Stack(model, forecast.work.anatomy, source.settings.router_loss), forecast.plan, forecast.work.rule, seed
+    )
+
+
+def _default_rate(config: Config, width: int) -> float:
+    rate = min(2e-4, _RATE_TIMES_WIDTH / width) * (10 if config.model.from_scratch else 1)
+    # SGD's step is the clipped gradient itself, which is far shorter than AdamW's.
+    return float(f"{rate * (100 if config.learning.optimizer == 'sgd' else 1):.1e}")

@@ -1,0 +1,41 @@
+"""Turning Ctrl-C and SIGTERM into a request to stop after the current step."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from os import write
+
+from shoestring.errors import ShoestringError
+
+
+class Interrupted(ShoestringError):
+    """A signal stopped the run, and its work is saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yields the signals received so far. A second Ctrl-C raises KeyboardInterrupt at once."""
+    received: list[int] = []
+
+    def handle(number: int, _frame: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+        with suppress(OSError):  # not through a stream, which the interrupted code may be holding
+            write(2, b"\nStopping after this step. Ctrl-C again leaves without saving it.\n")
+
+    wanted = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    # A hang-up that is ignored, as under nohup, stays ignored.
+    heeded = [number for number in wanted if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, handle) for number in heeded if in_main_thread}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

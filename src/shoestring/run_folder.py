@@ -1,0 +1,185 @@
+"""The run folder: its settings, its metrics, and which of its checkpoints are whole. Imports no torch."""
+
+import json
+import math
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from shoestring import atomic
+from shoestring.config import RUN_SECTIONS, Config
+from shoestring.config.file import RECORD_KEY
+from shoestring.errors import UserError
+from shoestring.terminal import note
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A Hugging Face model folder, with the optimizer's state in `optimizer/` and the rest in its manifest."""
+
+    path: Path
+    manifest: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.manifest["step"]
+
+    @property
+    def eval_loss(self) -> float | None:
+        return self.manifest["eval_loss"]
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file, self.metrics_file = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self.checkpoints_folder, self.model_folder = self.path / "checkpoints", self.path / "model"
+        self.report_file = self.path / "report.html"
+
+    @property
+    def exists(self) -> bool:
+        return self.config_file.is_file() and not (self.path / "config.json").exists()
+
+    def command(self, name: str) -> str:
+        return f"shoestring {name} {shlex.quote(str(self.path))}"
+
+    def refuse_if_used(self) -> None:
+        if self.exists:
+            raise UserError(f"{self.path} already holds a run. Continue it with: {self.command('resume')}")
+        own = (self.config_file, self.metrics_file, self.checkpoints_folder, self.model_folder, self.report_file)
+        for path in (*own, self.path / "config.json"):
+            if path.exists():
+                raise UserError(f"{path} is in the way of the run. Give --out a new folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Holds the folder, and clears away what a killed process left half-written."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is training in {self.path}.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from None
+        with lock:
+            for suffix in (atomic.PARTIAL, atomic.DISCARDED):
+                for path in (*self.path.glob(f".model{suffix}"), *self.checkpoints_folder.glob(f".*{suffix}")):
+                    shutil.rmtree(path, ignore_errors=True)
+            yield
+
+    def write_config(self, config: Config, recorded: Mapping[str, Any]) -> None:
+        content = config.flat(*RUN_SECTIONS) | {RECORD_KEY: {"format": FORMAT_VERSION, **recorded}}
+        atomic.write_text(self.config_file, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+    def recorded(self) -> dict[str, Any]:
+        """The facts in config.yaml that are not settings."""
+        try:
+            recorded = yaml.safe_load(self.config_file.read_bytes())[RECORD_KEY]
+            _refuse_newer(recorded["format"], self.path)
+        except (OSError, yaml.YAMLError, KeyError, TypeError):
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml written by a run.") from None
+        return recorded
+
+    def metrics(self) -> list[dict[str, Any]]:
+        lines = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
+        whole = []
+        for line in lines:
+            with suppress(ValueError):  # cut short by a crash
+                whole.append(json.loads(line))
+        return whole
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        with self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(_json_line(line))
+
+    def rewind_metrics(self, step: int) -> None:
+        """Drops what a later step wrote, since those steps will run again."""
+        kept = [line for line in self.metrics() if step and line["step"] <= step and "test_loss" not in line]
+        atomic.write_text(self.metrics_file, "".join(map(_json_line, kept)))
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.checkpoints_folder / f"step-{step:08d}"
+
+    def checkpoints(self, report: bool = False) -> list[Checkpoint]:
+        """The whole ones, oldest first."""
+        whole = []
+        for path in self.checkpoints_folder.glob("step-*"):
+            try:
+                whole.append(_open_checkpoint(path))
+            except _Damaged as damage:
+                if report:
+                    note(f"Passing over the damaged checkpoint {path}: {damage}.")
+        return sorted(whole, key=lambda checkpoint: checkpoint.step)
+
+    def score_checkpoint(self, step: int, eval_loss: float | None) -> None:
+        checkpoint = _open_checkpoint(self.checkpoint_path(step))
+        atomic.write_text(
+            checkpoint.path / MANIFEST, json.dumps(checkpoint.manifest | {"eval_loss": eval_loss}, indent=2)
+        )
+
+    def best_checkpoint(self) -> Checkpoint | None:
+        scored = [checkpoint for checkpoint in self.checkpoints() if checkpoint.eval_loss is not None]
+        return min(scored, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
+
+    def rotate(self, keep: int, step: int) -> None:
+        """Keeps the newest `keep` up to `step`, and the best."""
+        older = [checkpoint for checkpoint in self.checkpoints() if checkpoint.step <= step]
+        best = self.best_checkpoint() if keep else None
+        for checkpoint in older[: -keep or None]:
+            if checkpoint != best:
+                atomic.discard(checkpoint.path)
+
+    def weights_folder(self, which: str) -> Path:
+        """Where the run's `last` or `best` weights are."""
+        result_step = self.recorded().get("result_step")
+        if which == "best":
+            if best := self.best_checkpoint():
+                return best.path
+            raise UserError(f"{self.path} has no best checkpoint: that needs held-out data and --keep above 0.")
+        checkpoints = self.checkpoints(report=True)
+        if self.model_folder.is_dir() and (not checkpoints or checkpoints[-1].step <= (result_step or 0)):
+            return self.model_folder
+        if not checkpoints:
+            raise UserError(f"The run {self.path} has saved no weights yet. Continue it with: {self.command('resume')}")
+        return checkpoints[-1].path
+
+
+class _Damaged(Exception):
+    pass
+
+
+def _open_checkpoint(path: Path) -> Checkpoint:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        _refuse_newer(manifest["format"], path)
+        for name, written_bytes in manifest["files"].items():
+            if (found_bytes := (path / name).stat().st_size) != written_bytes:
+                raise _Damaged(f"{name} has {found_bytes:,} of its {written_bytes:,} bytes")
+    except OSError as error:
+        raise _Damaged(f"cannot read {Path(error.filename).name}") from None
+    except (ValueError, KeyError, TypeError):
+        raise _Damaged(f"{MANIFEST} is not whole") from None
+    return Checkpoint(path, manifest)
+
+
+def _refuse_newer(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(f"{path} was written by a newer shoestring (format {version}). Upgrade to open it.")
+
+
+def _json_line(line: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
+    }
+    return json.dumps(finite) + "\n"
