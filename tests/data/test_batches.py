@@ -73,6 +73,8 @@ def test_the_default_step_follows_the_size_of_the_data(load, write):
     large = load(write("large.txt", "word " * 200_000)).batches(True)
     assert 20 <= small.steps_per_epoch < 100
     assert large.batch_at(0).ids.shape == (8, 1024)
+    alike = load(write("alike.jsonl", [{"text": "x" * 299}] * 80), holdout=0)
+    assert alike.batches(True).batch_at(0).lengths[0] > 0.93 * alike.seq_len
     assert load(write("tiny.txt", "x" * 20)).seq_len == 32
 
 

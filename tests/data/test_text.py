@@ -100,7 +100,8 @@ def test_a_stride_that_would_skip_tokens_is_refused(write):
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 def test_cleaning(learned, write, mark):
-    note = "---\ntags: x\n---\n# CafÃ©\n\nSee **this** [link](http://x) and [[page|that]].\n\n- a\n- b\n\n```\nx *= 2\n```\n"
+    note = "---\ntags: x\n---\n# CafÃ©\n\nSee **this** [link](http://x) and [[page|that]].\n\n"
+    note += "- a\n- b\n\n```\nx *= 2\n```\n"
     assert learned(write("a.md", mark + note), clean_text=True) == [
         "Café\n\nSee this link and that.\n\na\nb\n\nx *= 2<eos>"
     ]

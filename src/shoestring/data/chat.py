@@ -117,7 +117,7 @@ class Template:
         # The template rewrites turns as the conversation grows. The reply is what changes when it alone is replaced.
         marked = [*messages[:index], _ANSWER | {"content": _MARK}, *messages[index + 1 :]]
         before, found, after = self.render(marked, tools).partition(_MARK)
-        start = len(prompt if whole.startswith(prompt) else commonprefix([before, whole]))
+        start = len(prompt if whole.startswith(prompt) else commonprefix([before, whole]))  # noqa: RUF071
         end = len(whole) - len(after)
         if not (found and whole.endswith(after) and earliest <= start <= end and len(before) - start < _SCAFFOLD_CHARS):
             raise BadRecord(f"cannot find turn {index + 1} in the template's text. Name another with --chat-template.")

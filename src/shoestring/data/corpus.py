@@ -13,7 +13,7 @@ from shoestring.config.data import DataSettings
 from shoestring.data.cache import Store, digest, load_store
 from shoestring.data.chat import BUILT_IN, Template
 from shoestring.data.encoding import place_name
-from shoestring.data.examples import DEFAULT_HOLDOUT_TOKENS, Examples, cut, hold_out
+from shoestring.data.examples import DEFAULT_HOLDOUT_TOKENS, TEXT_TOKENS, Examples, cut, default_seq_len, hold_out
 from shoestring.data.layouts import listing
 from shoestring.data.packing import Indices, pack_in_order, pack_tightly
 from shoestring.data.rows import Batches, Rows, example_tokens
@@ -22,7 +22,6 @@ from shoestring.data.summary import Part, describe, marked, problems
 from shoestring.data.tokens import Encoder
 from shoestring.errors import UserError
 
-_TEXT_TOKENS, _LONGEST_DEFAULT_TOKENS = 1024, 8192
 _HOLDOUT_STREAM, _PACKING_STREAM = 2**31, 2**31 + 1  # keep these draws apart from those of the epochs
 
 
@@ -138,7 +137,7 @@ def prepare(
         elif shares[split] != 0:
             wanted += [(source, split, split) for source in training if split in source.splits]
     stores = _load([source.splits[split] for source, split, _ in wanted], template, settings)
-    seq_len = settings.seq_len or _default_seq_len(stores, context_tokens, settings.batch_tokens, settings.pack)
+    seq_len = settings.seq_len or default_seq_len(stores, context_tokens, settings.batch_tokens, settings.pack)
 
     parts = []
     for number, ((source, _, role), store) in enumerate(zip(wanted, stores, strict=True)):
@@ -179,8 +178,8 @@ def evaluation_rows(
     found = _find(sources, settings)
     files = [source.splits.get("test") or source.splits.get("eval") or source.splits["train"] for source in found]
     stores = _load(files, template, settings)
-    seq_len = settings.seq_len or _default_seq_len(stores, context_tokens, None, pack=False)
-    if stride is not None and not 0 < stride <= (settings.seq_len or max(seq_len, _TEXT_TOKENS)):
+    seq_len = settings.seq_len or default_seq_len(stores, context_tokens, None, pack=False)
+    if stride is not None and not 0 < stride <= (settings.seq_len or max(seq_len, TEXT_TOKENS)):
         raise UserError(f"--stride must be between 1 and --seq-len ({seq_len}), or some tokens would be passed over.")
     rows = {}
     for number, (source, store) in enumerate(zip(found, stores, strict=True)):
@@ -213,17 +212,6 @@ def _load(groups: Sequence[Any], template: Template, settings: DataSettings) -> 
             f"--columns asks for {listing(settings.columns, 30)}, but no source has that. Found: {read_as}."
         )
     return stores
-
-
-def _default_seq_len(stores: Sequence[Store], context_tokens: int | None, batch_tokens: int | None, pack: bool) -> int:
-    def longest(is_chat: bool) -> int:
-        return max(int(s.records["length"].max(initial=2, where=s.records["is_chat"] == is_chat)) for s in stores)
-
-    roomy = sum(len(store.tokens) for store in stores) // 64 if pack else 0  # longer rows pack more tightly
-    needed = max(longest(True), min(max(longest(False), roomy), _TEXT_TOKENS, batch_tokens or _TEXT_TOKENS))
-    whole_steps = batch_tokens if batch_tokens and batch_tokens >= needed else _LONGEST_DEFAULT_TOKENS
-    rounded = 1 << (needed - 1).bit_length() if needed <= _TEXT_TOKENS else -(-needed // 256) * 256
-    return min(rounded, whole_steps, context_tokens or _LONGEST_DEFAULT_TOKENS, _LONGEST_DEFAULT_TOKENS)
 
 
 def _checked(part: Part, seq_len: int) -> Part:

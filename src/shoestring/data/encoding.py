@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, pairwise
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +92,7 @@ class Reading:
             else:
                 encoding = next(chats)
                 tokens += encoding.ids
-                edges = [start + edge for edge in _token_edges(encoding.offsets, draft.replies)]
+                edges = [start + edge for edge in _token_edges(encoding, draft.replies)]
                 if edges and tokens[edges[-1] - 1] not in self.account.stop_token_ids:
                     self._note_stop(tokens[edges[-1] - 1])
                 if self.settings.score == "replies":
@@ -204,9 +203,10 @@ def _checked(document: Document) -> Iterator[str]:
         yield block
 
 
-def _token_edges(offsets: list[Span], replies: list[Span]) -> list[int]:
+def _token_edges(encoding: Any, replies: list[Span]) -> list[int]:
     """For each reply, its first token and the one past its last. A token that holds any of it belongs to it."""
-    edges = []
+    tokens, chars, edges = range(len(encoding)), encoding.token_to_chars, []
     for start, stop in replies:
-        edges += [bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, stop, key=itemgetter(0))]
+        edges.append(bisect_right(tokens, start, key=lambda token: chars(token)[1]))
+        edges.append(bisect_left(tokens, stop, key=lambda token: chars(token)[0]))
     return edges

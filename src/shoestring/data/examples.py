@@ -1,11 +1,13 @@
 """Cutting records to the length of a row, and choosing which examples are held out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoestring.data.cache import Store
+from shoestring.data.packing import pack_tightly
 
 # `length` counts the BOS that a later piece of a document is given; `context` counts tokens that only give context.
 EXAMPLE = np.dtype(
@@ -14,7 +16,27 @@ EXAMPLE = np.dtype(
 Examples = NDArray[Any]
 DEFAULT_HOLDOUT = 0.05
 DEFAULT_HOLDOUT_TOKENS = 2**17
+TEXT_TOKENS, _LONGEST_DEFAULT_TOKENS = 1024, 8192
 _FEW_RECORDS = 20
+
+
+def default_seq_len(stores: Sequence[Store], context_tokens: int | None, batch_tokens: int | None, pack: bool) -> int:
+    """Enough for the longest conversation, and for text up to 1,024 tokens."""
+
+    def longest(is_chat: bool) -> int:
+        return max(int(s.records["length"].max(initial=2, where=s.records["is_chat"] == is_chat)) for s in stores)
+
+    total = sum(len(store.tokens) for store in stores) if pack else 0
+    roomy = min(TEXT_TOKENS, batch_tokens or TEXT_TOKENS)
+    needed = max(longest(True), min(max(longest(False), total // 64), roomy))
+    most = min(context_tokens or _LONGEST_DEFAULT_TOKENS, _LONGEST_DEFAULT_TOKENS, max(batch_tokens or 2**62, needed))
+    plain = min(1 << (needed - 1).bit_length() if needed <= TEXT_TOKENS else -(-needed // 256) * 256, most)
+    if not total or max(longest(False), needed) >= min(roomy, most):
+        return plain
+    # Small data of like lengths can waste much of a row: examples of 300 tokens fill 60% of 512, but 94% of 640.
+    lengths = np.concatenate([store.records["length"] for store in stores])
+    choices = [plain, *range(-(-needed // 64) * 64, min(roomy, most, total // 20) + 1, 64)]
+    return min(choices, key=lambda size: max(len(pack_tightly(lengths, size)[1]) * size / total, 1.03))
 
 
 def cut(store: Store, number: int, seq_len: int, stride: int | None = None) -> Examples:

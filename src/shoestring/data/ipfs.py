@@ -7,7 +7,7 @@ import shutil
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
-from itertools import chain, zip_longest
+from itertools import accumulate, chain, zip_longest
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -57,11 +57,12 @@ def _gateway(settings: DataSettings) -> str:
 
 def _fetch(gateway: str, address: str, folder: Path, limit_bytes: int) -> None:
     left_bytes = limit_bytes
+    too_large = UserError(f"ipfs://{address} is larger than {size(limit_bytes)}. Raise --ipfs-limit.")
     with _get(gateway, address, "?format=tar") as response, tarfile.open(fileobj=response, mode="r|") as archive:
         for member in archive:
             left_bytes -= member.size + tarfile.BLOCKSIZE
             if left_bytes < 0:
-                raise UserError(f"ipfs://{address} is larger than {size(limit_bytes)}. Raise --ipfs-limit.")
+                raise too_large
             if member.isfile() or member.isdir():
                 archive.extract(member, folder / "root", filter="data")
         response.read(2**16)  # raises if the gateway broke off between two files
@@ -70,22 +71,23 @@ def _fetch(gateway: str, address: str, folder: Path, limit_bytes: int) -> None:
         return
     # Take from each subset in turn, so that a limit leaves a fair sample.
     listed = dict(filter(None, chain.from_iterable(zip_longest(*subsets))))
-    chosen = []
+    room_bytes, chosen = left_bytes, []
     for piece, size_bytes in listed.items():
-        if size_bytes <= left_bytes:
-            left_bytes -= size_bytes
+        if size_bytes <= room_bytes:
+            room_bytes -= size_bytes
             chosen.append(piece)
     (folder / "pieces").mkdir()
 
-    def fetch_piece(piece: str) -> None:
+    def fetch_piece(piece: str) -> int:
         with _get(gateway, piece) as response:
-            content = response.read(listed[piece] + 1)
-            if len(content) > listed[piece] or response.length:
-                raise HTTPException(f"the piece {piece} is not of the size that its subset lists")
-        (folder / "pieces" / piece).write_bytes(content)
+            size_bytes = (folder / "pieces" / piece).write_bytes(response.read(MAX_RECORD_CHARS))
+            if response.read(1) or response.length:
+                raise HTTPException(f"the piece {piece} was cut short, or is over {size(MAX_RECORD_CHARS)}")
+        return size_bytes
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(fetch_piece, chosen))
+        if any(fetched > left_bytes for fetched in accumulate(pool.map(fetch_piece, chosen))):
+            raise too_large  # its index understates the sizes
     shutil.rmtree(folder / "root")
     (folder / "corpus.json").write_text(json.dumps([chosen, len(listed)]))
 

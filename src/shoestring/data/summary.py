@@ -1,6 +1,7 @@
 """Saying how each source was read, and what was left out."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -63,8 +64,9 @@ def marked(tokenizer: Any, ids: NDArray[np.int64], scored: NDArray[np.bool_], mo
     """The example on one line, with brackets around what is scored and the middle of long stretches left out."""
 
     def text(start: int, stop: int) -> str:
-        before = tokenizer.decode(ids[max(start - 1, 0) : start].tolist())  # some decoders drop a leading space
-        return tokenizer.decode(ids[max(start - 1, 0) : stop].tolist()).removeprefix(before)
+        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        before = decode(ids[max(start - 1, 0) : start].tolist())  # some decoders drop a leading space
+        return decode(ids[max(start - 1, 0) : stop].tolist()).removeprefix(before)
 
     edges = [0, *(np.flatnonzero(np.diff(scored)) + 1).tolist(), len(ids)]
     half, shown = most_tokens // 2, ""
