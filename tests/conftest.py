@@ -1,6 +1,7 @@
 import pytest
 import torch
 import transformers
+from runs import write_chats
 from tiny import save_tiny_model
 
 # Tiny models gain nothing from threads, and the suite runs a process on each core.
@@ -19,3 +20,8 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl")

@@ -27,8 +27,8 @@ from shoestring.models.save import (
     write_description,
     write_weights,
 )
-from shoestring.plan.cost import CHECKPOINT_FILE_BYTES
-from shoestring.plan.plan import STORED_DTYPES
+from shoestring.planning.cost import CHECKPOINT_FILE_BYTES
+from shoestring.planning.plan import STORED_DTYPES
 from shoestring.run_folder import FORMAT_VERSION, MANIFEST, Checkpoint
 from shoestring.terminal import size
 

@@ -15,10 +15,10 @@ from shoestring.evaluate import Evaluation, Score, evaluate
 from shoestring.models.build import skeleton
 from shoestring.models.probe import examine
 from shoestring.models.source import Source, find_model, load_tokenizer
-from shoestring.plan.forecast import Forecast
-from shoestring.plan.hardware import Hardware, detect
-from shoestring.plan.planner import choose_numbers, make_plan
-from shoestring.plan.workload import Workload
+from shoestring.planning.forecast import Forecast
+from shoestring.planning.hardware import Hardware, detect
+from shoestring.planning.planner import choose_numbers, make_plan
+from shoestring.planning.workload import Workload
 from shoestring.run.setup import load_engine
 from shoestring.terminal import show, show_table
 

@@ -9,10 +9,10 @@ from shoestring.models.build import skeleton
 from shoestring.models.probe import examine
 from shoestring.models.source import find_model
 from shoestring.optim.rule import Rule
-from shoestring.plan.forecast import Forecast
-from shoestring.plan.hardware import detect
-from shoestring.plan.planner import choose_numbers, make_plan
-from shoestring.plan.workload import Workload
+from shoestring.planning.forecast import Forecast
+from shoestring.planning.hardware import detect
+from shoestring.planning.planner import choose_numbers, make_plan
+from shoestring.planning.workload import Workload
 from shoestring.run.setup import set_up
 from shoestring.terminal import show
 

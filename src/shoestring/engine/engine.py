@@ -7,6 +7,7 @@ wave no whole-model gradient ever exists. With one micro-batch a wave this is or
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from shoestring.engine.weight import Weight
 from shoestring.models.stack import MicroBatch, Stack, run_block, summed_loss
 from shoestring.optim.formats import derive_seed
 from shoestring.optim.rule import Rule
-from shoestring.plan.plan import DTYPES, Plan
+from shoestring.planning.plan import DTYPES, Plan
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,10 @@ class Engine:
         ]
         self._weights = {weight.name: weight for unit in self._units for weight in unit}
         # Only now, when the loaded copy has been freed.
-        for index, unit in enumerate(self._units):
-            for weight in unit if rule else ():
-                weight.add_state(rule, plan, index < plan.parked_states)
+        if rule:
+            for index, unit in enumerate(self._units):
+                for weight in unit:
+                    weight.add_state(rule, plan, index < plan.parked_states)
         stack.place(self.device, plan.flex_attention)
         self._shelves: dict[tuple[int, int], Tensor] = {}
 
@@ -139,8 +141,9 @@ class Engine:
                     flowing[index] = self._score_and_differentiate(flowing[index], micro, scale, loss)
                 else:
                     flowing[index] = self._differentiate(depth, traces.pop(0), flowing[index])
-            for unit in self._stages[depth].completes if updater else ():
-                updater.take(self._units[unit], self._window)
+            if updater:
+                for unit in self._stages[depth].completes:
+                    updater.take(self._units[unit], self._window)
         return loss
 
     def _forward(self, micros: list[MicroBatch], seeds: Sequence[int] = (), tape: _Tape | None = None) -> list[Tensor]:
@@ -150,9 +153,9 @@ class Engine:
             parks = tape is not None and 0 < depth <= self.plan.parked_inputs
             inputs = [self._shelve(state, depth, index) for index, state in enumerate(hidden) if parks]
             self._enter(depth, inputs, self._needs(depth + 1, updating=False))
-            entering = [state.detach().requires_grad_(tape is not None) for state in hidden] or [None] * len(micros)
+            entering = [state.detach().requires_grad_(tape is not None) for state in hidden]
             hidden, traces = [], []
-            for index, (state, micro) in enumerate(zip(entering, micros, strict=True)):
+            for index, (state, micro) in enumerate(zip_longest(entering, micros)):
                 if tape is not None:
                     self._reseed(seeds[index], depth)
                 output, router_logits = self._run_stage(depth, state, micro, training=tape is not None)

@@ -7,7 +7,7 @@ import torch
 
 from shoestring.data.batch import UNSCORED, Batch
 from shoestring.models.stack import MicroBatch
-from shoestring.plan.plan import Plan
+from shoestring.planning.plan import Plan
 
 _WIDTH_MULTIPLE = 16  # few shapes, since kernels are cached for each
 _LEAST_TRIMMED_SHARE = 0.1  # a nearly full row keeps the one shape that is compiled

@@ -9,7 +9,7 @@ from torch import Tensor
 from shoestring.models.stack import run_block, summed_loss
 from shoestring.optim import formats
 from shoestring.optim.rule import Rule, update
-from shoestring.plan.plan import UPDATE_SLICE_VALUES, Plan
+from shoestring.planning.plan import UPDATE_SLICE_VALUES, Plan
 
 _GRAPHS_PER_FUNCTION = 64  # kinds of block, masks and number formats each add one; torch's default is 8
 

@@ -12,7 +12,7 @@ from shoestring.engine.parking import Window
 from shoestring.engine.weight import Weight
 from shoestring.optim import formats
 from shoestring.optim.rule import Rule, coefficients
-from shoestring.plan.plan import Plan
+from shoestring.planning.plan import Plan
 
 Unit = Sequence[Weight]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from shoestring.engine.parking import Bus, Movable, Parked, Widened
 from shoestring.optim.rule import Rule, state_shapes
-from shoestring.plan.plan import Plan
+from shoestring.planning.plan import Plan
 
 
 class Weight:

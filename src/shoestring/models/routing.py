@@ -16,7 +16,7 @@ class Routing:
         recorder = getattr(model.get_decoder(), "can_record_outputs", {}).get("router_logits")
         kind, self._index = getattr(recorder, "target_class", recorder), getattr(recorder, "index", 0)
         place = getattr(recorder, "layer_name", None) or ""
-        self._routers = {
+        self._routers: set[nn.Module] = {
             module
             for path, module in model.named_modules()
             if isinstance(kind, type) and isinstance(module, kind) and place in path

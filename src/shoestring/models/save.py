@@ -68,7 +68,7 @@ def write_weights(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Te
     blank = skeleton(model.config)  # unlike a loaded model, it does not remember the names that it came with
     blocks = [dict(items) for _, items in groupby(without_ties(tensors).items(), lambda item: _block_of(item[0]))]
     shards = list(in_shards(blocks, SHARD_BYTES))
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         published = revert_weight_conversion(blank, {key: tensor.cpu() for key, tensor in shard.items()})

@@ -11,9 +11,10 @@ from torch._dynamo.exc import TorchDynamoException
 from shoestring.config import Config
 from shoestring.errors import ShoestringError, UserError
 from shoestring.models.source import Source, find_model
-from shoestring.plan.forecast import Forecast
-from shoestring.plan.plan import Plan
-from shoestring.plan.planner import make_plan
+from shoestring.planning.forecast import Forecast
+from shoestring.planning.plan import Plan
+from shoestring.planning.planner import make_plan
+from shoestring.report import reporter
 from shoestring.run import record
 from shoestring.run.cadence import refuse_unless_disk_suffices
 from shoestring.run.session import Result, Session
@@ -30,6 +31,7 @@ def start(config: Config) -> Result:
         raise UserError("Name a folder for the run with --out.")
     folder = RunFolder(config.job.out)
     folder.refuse_if_used()
+    reporter.check(config.reporting)
     setup = set_up(config, find_model(config.job.model, config.model))
     _announce(setup, folder, steps_done=0)
     with ExitStack() as held:
@@ -54,6 +56,7 @@ def take_up(folder: RunFolder, settings: dict[str, Any]) -> Result | None:
             return None
         if finished and not checkpoint:
             raise UserError(f"{folder.path} kept no checkpoint to continue from. Start a new run with it as the model.")
+        reporter.check(config.reporting)
         setup = set_up(config, _source(config, recorded, checkpoint))
         record.refuse_changed_data(recorded, setup)
         steps, steps_done = setup.forecast.work.steps, checkpoint.step if checkpoint else 0

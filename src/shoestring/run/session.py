@@ -8,13 +8,16 @@ from typing import Any
 
 from shoestring import atomic
 from shoestring.checkpoint import restore_optimizer, save_checkpoint, save_result
+from shoestring.config import RUN_SECTIONS
 from shoestring.errors import ShoestringError
 from shoestring.evaluate import Evaluation, Score, evaluate
 from shoestring.loop import StepResult, train_steps
 from shoestring.models.save import Training, teach_stop_tokens
 from shoestring.optim.guard import Guard
-from shoestring.plan.hardware import peak_bytes
+from shoestring.planning.hardware import peak_bytes
+from shoestring.report.predictions import predict
 from shoestring.report.progress import step_progress
+from shoestring.report.reporter import Reporter
 from shoestring.run import cadence
 from shoestring.run.record import fixed_settings, portable
 from shoestring.run.setup import Setup, load_engine
@@ -52,16 +55,32 @@ class Session:
             self._eval_loss = checkpoint.eval_loss
         self._saved = (self._step, self._eval_loss)
         self._started_at = self._saved_at = time.monotonic()
+        self._reporter = Reporter(
+            self._config.reporting,
+            folder,
+            self._config.flat(*RUN_SECTIONS),
+            setup.corpus.summary(),
+            setup.forecast.lines(),
+        )
 
     def run(self) -> Result:
         self._record(plan=asdict(self._engine.plan), finished=False)
         self._folder.rewind_metrics(self._step)
+        with self._reporter:
+            try:
+                return self._run()
+            except Exception:
+                self._reporter.write()  # the engine may be halfway through a step, so it predicts nothing new
+                raise
+
+    def _run(self) -> Result:
         if self._step == 0 and self._setup.held_out:
             self._record(before={name: asdict(score) for name, score in self._evaluate().sources.items()})
         with stop_requests() as signals:
             self._train(signals)
             if signals and not self._is_complete:
                 self._save()
+                self._report()
                 message = f"Saved step {self._step}. Continue with: {self._folder.command('resume')}"
                 raise Interrupted(message, signals[0])
             return self._finish()
@@ -89,6 +108,7 @@ class Session:
                     return
                 if saving.keep and self._is_save_due:
                     self._save()
+                    self._report()
 
     @property
     def _is_save_due(self) -> bool:
@@ -114,6 +134,7 @@ class Session:
             self._log({"step": self._step, "test_loss": test.loss, "test_perplexity": test.perplexity})
         save_result(folder.model_folder, self._engine, setup.tokenizer, self._training())
         self._record(result_step=self._step, finished=self._is_complete)
+        self._report()
         if self._is_complete and not self._saving.keep:
             folder.rotate(0, self._step)
         if self._guard.skipped_steps:
@@ -155,6 +176,10 @@ class Session:
 
     def _log(self, line: dict[str, Any]) -> None:
         self._folder.log(line)
+        self._reporter.log(line)
+
+    def _report(self) -> None:
+        self._reporter.write(predict(self._engine, self._setup.tokenizer, self._setup.held_out))
 
     def _record(self, **facts: Any) -> None:
         self._recorded.update(facts)

@@ -13,11 +13,11 @@ from shoestring.models.probe import examine
 from shoestring.models.source import Source, load_tokenizer
 from shoestring.models.stack import Stack
 from shoestring.optim.rule import Rule
-from shoestring.plan.forecast import Forecast
-from shoestring.plan.hardware import detect, enforce
-from shoestring.plan.plan import STORED_DTYPES
-from shoestring.plan.planner import choose_numbers, make_plan
-from shoestring.plan.workload import Workload
+from shoestring.planning.forecast import Forecast
+from shoestring.planning.hardware import detect, enforce
+from shoestring.planning.plan import STORED_DTYPES
+from shoestring.planning.planner import choose_numbers, make_plan
+from shoestring.planning.workload import Workload
 
 _SMALL_EPOCH_STEPS = 100
 _RATE_TIMES_WIDTH = 0.06  # 1e-4 for a 135M model, 1.5e-5 for an 8B one

@@ -7,11 +7,11 @@ from typing import Any
 
 from shoestring.config.sections import Placement
 from shoestring.errors import UserError
-from shoestring.plan.cost import NOMINAL_SPEED, Memory, memory, step_seconds
-from shoestring.plan.hardware import Hardware, matmul_flops
-from shoestring.plan.plan import Plan
-from shoestring.plan.planner import fits, make_plan, shortfall_bytes
-from shoestring.plan.workload import Workload
+from shoestring.planning.cost import NOMINAL_SPEED, Memory, memory, step_seconds
+from shoestring.planning.hardware import Hardware, matmul_flops
+from shoestring.planning.plan import Plan
+from shoestring.planning.planner import fits, make_plan, shortfall_bytes
+from shoestring.planning.workload import Workload
 from shoestring.terminal import duration, size
 
 _SHORTEST_USEFUL_ROW = 128

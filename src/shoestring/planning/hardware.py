@@ -13,7 +13,7 @@ import torch
 
 from shoestring.config.sections import Compute, Placement
 from shoestring.errors import UserError
-from shoestring.plan.plan import DTYPES, Device
+from shoestring.planning.plan import DTYPES, Device
 
 CUDA_CONTEXT_BYTES = 512 * 2**20  # of a GPU budget, what the driver and libraries hold outside torch's allocator
 _ASSUMED_GPU_FLOPS = 150e12  # bf16 products on a current 24 GB card

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from shoestring.plan.hardware import CUDA_CONTEXT_BYTES
-from shoestring.plan.plan import DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
-from shoestring.plan.workload import Workload
+from shoestring.planning.hardware import CUDA_CONTEXT_BYTES
+from shoestring.planning.plan import DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
+from shoestring.planning.workload import Workload
 
 _MIB = 2**20
 _PROCESS_BYTES = {"cpu": 500 * _MIB, "cuda": 1800 * _MIB}  # Python, torch, the tokenizer and CUDA's libraries

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shoestring.config.sections import Compute, Numbers, Placement, Precision
-from shoestring.plan.cost import NOMINAL_SPEED, memory, step_seconds
-from shoestring.plan.hardware import Hardware
-from shoestring.plan.plan import Plan
-from shoestring.plan.workload import Workload
+from shoestring.planning.cost import NOMINAL_SPEED, memory, step_seconds
+from shoestring.planning.hardware import Hardware
+from shoestring.planning.plan import Plan
+from shoestring.planning.workload import Workload
 
 _MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
 _LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**29, 2**27, 2**25)}  # tried in this order
@@ -35,7 +35,8 @@ def make_plan(work: Workload, hardware: Hardware, placement: Placement, compute:
     seconds = {plan: step_seconds(work, plan, NOMINAL_SPEED[plan.device]) for plan in fitting}
     fastest = [plan for plan in fitting if seconds[plan] <= 1.005 * min(seconds.values())]
     first = [plan for plan in fastest if plan.head_tokens == fastest[0].head_tokens]
-    return min(first, key=lambda plan: memory(work, plan).host_bytes // _NEGLIGIBLE_BYTES)
+    least_bytes = min(memory(work, plan).host_bytes for plan in first)
+    return next(plan for plan in first if memory(work, plan).host_bytes < least_bytes + _NEGLIGIBLE_BYTES)
 
 
 def shortfall_bytes(work: Workload, plan: Plan, hardware: Hardware) -> tuple[int, int]:

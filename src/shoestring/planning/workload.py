@@ -13,7 +13,7 @@ from shoestring.models.layout import Anatomy, block_modules, lay_out
 from shoestring.models.probe import chosen_experts, matrix_widths
 from shoestring.models.routing import Routing
 from shoestring.optim.rule import Rule, state_bytes
-from shoestring.plan.plan import STORED_DTYPES
+from shoestring.planning.plan import STORED_DTYPES
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,34 @@
+"""Every family learns what plain transformers and torch.optim would, wherever its tensors are kept."""
+
+import oracle
+import pytest
+from runs import SEQ_LEN, adamw, assert_matches, examples_by_step, train, weights
+from safetensors.torch import load_file
+from tiny import FAMILIES, save_tiny_model
+
+import shoestring
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.mark.parametrize("micro_batch", [1, 3, 4])
+def test_every_placement_matches_the_oracle(model, chats, tmp_path, micro_batch):
+    expected = oracle.train(model, examples_by_step(model, chats), adamw, micro_batch=micro_batch)
+    for offload, recompute in (("none", "off"), ("host", "on")):
+        run = train(model, chats, tmp_path / offload, micro_batch=micro_batch, offload=offload, recompute=recompute)
+        assert_matches(run, expected)
+
+
+def test_packed_rows_learn_what_separate_examples_do(model, chats, tmp_path):
+    everything = {"pack": True, "seq_len": 3 * SEQ_LEN, "batch_tokens": 12 * 3 * SEQ_LEN, "micro_batch": 12}
+    run = train(model, chats, tmp_path / "run", **everything, epochs=2, clip_by="model")
+    assert_matches(run, oracle.train(model, examples_by_step(model, chats, 12) * 2, adamw, clip_by="model"))
+    published = load_file(model / "model.safetensors")
+    assert {name: t.shape for name, t in weights(run).items()} == {name: t.shape for name, t in published.items()}
+
+
+def test_only_the_model_whose_blocks_share_state_runs_whole(model):
+    assert shoestring.plan(model).plan.splits == ("gemma3n" not in model.name)
