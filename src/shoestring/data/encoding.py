@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ from shoestring.data.chat import Span, Template, is_reply
 from shoestring.data.files import DAMAGE, read_file
 from shoestring.data.jsons import BrokenJson, is_conversation
 from shoestring.data.layouts import find_layout, no_layout, read_record
-from shoestring.data.records import TOO_DEEP, Account, BadRecord, Conversation, Document, Place, check_characters
+from shoestring.data.records import TOO_DEEP, Account, BadRecord, Conversation, Place, TextFile, check_characters
 from shoestring.data.sources import File
-from shoestring.data.tokens import is_guarded
+from shoestring.data.tokens import PIECE_CHARS, is_guarded
 from shoestring.errors import UserError
 from shoestring.terminal import notes
 
@@ -136,9 +136,8 @@ class Reading:
     def _drafts_or_skip(self, value: Any, place: Place) -> Iterator[_Draft]:
         begun = False
         try:
-            item = self._item(value)
-            guarded = False
-            for draft in self._document(item, place) if isinstance(item, Document) else self._chat(item, place):
+            item, guarded = self._item(value), False
+            for draft in self._chat(item, place) if isinstance(item, Conversation) else self._document(item, place):
                 begun, guarded = True, guarded or is_guarded(draft.text)
                 yield draft
             if guarded:
@@ -151,11 +150,11 @@ class Reading:
                 raise UserError(f"{place_name(self.files, place)}: {reason}{hint}") from None
             self.account.count("skipped, unreadable", place)
 
-    def _item(self, value: Any) -> Document | Conversation:
+    def _item(self, value: Any) -> str | TextFile | Conversation:
         if isinstance(value, BadRecord):
             raise value
-        if isinstance(value, Document | str):
-            return Document([value]) if isinstance(value, str) else value
+        if isinstance(value, (str, TextFile)):
+            return value
         record = {"messages": value} if is_conversation(value) else value
         if not isinstance(record, dict):
             raise BadRecord(f'a record must be an object such as {{"text": "..."}}, not {value!r:.60}.')
@@ -165,8 +164,12 @@ class Reading:
         self.account.used_columns |= layout.chosen
         return read_record(record, layout)
 
-    def _document(self, document: Document, place: Place) -> Iterator[_Draft]:
-        blocks = _checked(document)
+    def _document(self, text: str | TextFile, place: Place) -> Iterator[_Draft]:
+        if isinstance(text, str) and len(text) <= PIECE_CHARS and text.strip() and not self.settings.clean_text:
+            check_characters(text)
+            yield _Draft(place, self.encoder.guard(text))  # most records; the rest of this costs them as much again
+            return
+        blocks = _checked([text] if isinstance(text, str) else text.blocks)
         if self.settings.clean_text:
             from shoestring.data.cleaning import cleaned
 
@@ -195,9 +198,9 @@ class Reading:
         yield _Draft(place, text, replies)
 
 
-def _checked(document: Document) -> Iterator[str]:
+def _checked(blocks: Iterable[str]) -> Iterator[str]:
     line = 1
-    for block in document.blocks:
+    for block in blocks:
         check_characters(block, line)
         line += block.count("\n")
         yield block

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Literal
 
 from shoestring.config.data import DataSettings
 from shoestring.data.jsons import json_lines, json_values
-from shoestring.data.records import Account, BadRecord, Document
+from shoestring.data.records import Account, BadRecord, TextFile
 from shoestring.data.tables import table_rows
 
 Format = Literal["text", "table", "json", "jsonl", "parquet", "arrow"]
@@ -37,7 +37,7 @@ def format_of(name: str) -> Format | None:
 
 
 def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account) -> Iterator[tuple[int, Any]]:
-    """Each record with its line: a Document, a value as JSON would give it, or a BadRecord."""
+    """Each record with its line: a TextFile, a value as JSON would give it, or a BadRecord."""
     kind = format_of(name) or "text"
     if kind in ("parquet", "arrow"):
         yield from enumerate(_arrow_rows(raw, kind), 1)
@@ -52,7 +52,7 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
     text = io.TextIOWrapper(_unpacked(raw, name), "utf-8-sig" if encoding == "utf-8" else encoding, "surrogateescape")
     match kind:
         case "text":
-            yield 0, Document(iter(lambda: text.read(_BLOCK_CHARS), ""))
+            yield 0, TextFile(iter(lambda: text.read(_BLOCK_CHARS), ""))
         case "table":
             yield from table_rows(text, settings.columns, account)
         case "json":

@@ -32,7 +32,7 @@ def json_lines(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbe
         elif line := line.lstrip("\ufeff").rstrip().removesuffix(","):  # files joined by `cat` keep their marks
             try:
                 value = _DECODER.decode(line)
-                _check_nesting(value, line.count("[") + line.count("{"))
+                _check_nesting(value, line)
             except (ValueError, RecursionError) as error:
                 yield number, BadRecord(_reason(error, getattr(error, "colno", 1)))
                 continue
@@ -114,7 +114,7 @@ class _Cursor:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.window, self.at)
-                _check_nesting(value, sum(self.window.count(opener, self.at, end) for opener in "[{"))
+                _check_nesting(value, self.window[self.at : end])
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.window) - 10
                 if cut_short and len(self.window) - self.at > MAX_RECORD_CHARS:
@@ -175,8 +175,8 @@ class _Cursor:
         return bool(more)
 
 
-def _check_nesting(value: Any, brackets: int) -> None:
-    if brackets <= MAX_NESTING:
+def _check_nesting(value: Any, text: str) -> None:
+    if len(text) <= 2 * MAX_NESTING or text.count("[") + text.count("{") <= MAX_NESTING:
         return
     level = [value]
     for _ in range(MAX_NESTING):

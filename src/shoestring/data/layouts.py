@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 from shoestring.data.messages import as_text, read_messages, read_tools
-from shoestring.data.records import BadRecord, Conversation, Document
+from shoestring.data.records import BadRecord, Conversation
 
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
 _PROMPTS = ("instruction", "prompt", "question", "input", "query", "problem", "user", "human", "q")
@@ -85,12 +85,12 @@ def listing(names: Sequence[str], most: int) -> str:
     return ", ".join(" ".join(name[:60].split()) for name in names[:most]) + more
 
 
-def read_record(record: dict[str, Any], layout: Layout) -> Document | Conversation:
+def read_record(record: dict[str, Any], layout: Layout) -> str | Conversation:
     values = [record[column] for column in layout.columns]
     if layout.kind == "chat" and isinstance(values[0], str):  # a table's cell holds it as JSON
         values = [_from_json(values[0], layout.columns[0])]
     if layout.kind == "text" or (layout.kind == "named" and not isinstance(values[0], list)):
-        return Document([as_text(values[0], layout.columns[0])])
+        return as_text(values[0], layout.columns[0])
     if layout.kind == "pair":
         turns = _history(record[layout.history] if layout.history else None) + _pair(values, layout.columns)
     else:

@@ -22,8 +22,8 @@ class BadRecord(Exception):
 
 
 @dataclass(frozen=True)
-class Document:
-    blocks: Iterable[str]  # a text file arrives in blocks, so that its size does not matter
+class TextFile:
+    blocks: Iterable[str]  # so that its size does not matter
 
 
 @dataclass(frozen=True)

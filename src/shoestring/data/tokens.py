@@ -32,11 +32,11 @@ class Encoder:
         added = {id: token for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
         specials = [token.content for token in added.values() if token.special and len(token.content) > 1]
-        self._specials = re.compile(f"(?={any_of([] if special_tokens else specials)})(.)", re.DOTALL)
-        self._openers = {special[0] for special in specials}
+        self._special = re.compile(any_of([] if special_tokens else specials))
+        self._opener = re.compile(f"(?={self._special.pattern})(.)", re.DOTALL)  # slower, but finds those that overlap
 
     def guard(self, text: str) -> str:
-        return self._specials.sub(rf"\1{_GUARD}", text) if any(opener in text for opener in self._openers) else text
+        return self._opener.sub(rf"\1{_GUARD}", text) if self._special.search(text) else text
 
     def ids(self, text: str) -> list[int]:
         return self.encode([text])[0].ids
