@@ -1,15 +1,47 @@
 """Settings for what comes out of a model: reports, generated text and exports."""
 
-from shoestring.config.section import Section
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from shoestring.config.section import Section, Texts, setting
 
 
 class Reporting(Section):
     """Reports"""
 
+    tensorboard: bool = setting(False, "Also log to TensorBoard, in RUN/tensorboard.")
+    wandb: str | None = setting(None, "Also log to this Weights & Biases project. Uploads settings and samples.")
+    profile: bool = setting(False, "Trace two steps to RUN/trace.json.gz, and print where the time and FLOPs go.")
+
 
 class Sampling(Section):
     """Generation"""
 
+    max_tokens: int = setting(512, "Most tokens in a reply.", ge=1)
+    temperature: float = setting(0.7, "Higher is more random; 0 is greedy.", ge=0, le=100)
+    top_p: float = setting(0.9, "Draw from the likeliest tokens that add up to this probability.", gt=0, le=1)
+    top_k: int | None = setting(None, "Draw from at most so many tokens.", ge=1)
+    repetition_penalty: float = setting(1.0, "Above 1, tokens already used become less likely.", ge=0.01, le=100)
+    ban: Texts = setting((), "Words or phrases that a reply must not hold, in any letter case.")
+    system: str | None = setting(None, "The system prompt of a conversation.")
+    prompt_format: Literal["auto", "chat", "text"] = setting(
+        "auto", "Answer the prompt as a chat, or continue it as text. auto follows the training."
+    )
+    compare: bool = setting(False, "Show the base model's reply beside the tuned one's.")
+    base: str | None = setting(None, "Compare with this model instead of the one that the run began with.")
+
 
 class Exporting(Section):
     """Export"""
+
+    format: Literal["hf"] = setting("hf", "hf is a Hugging Face folder.")
+    dtype: Literal["same", "bf16", "fp32"] = setting("same", "Of the weights. bf16 rounds stochastically.")
+    push: str | None = setting(None, "Also upload to this Hub repository, such as me/my-model.")
+    public: bool = setting(False, "Let the repository be public.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.public and not self.push:
+            raise ValueError("--public needs a repository: add --push NAME.")
+        return self

@@ -1,0 +1,66 @@
+"""A few held-out examples, with the model's likeliest token beside each token of the reference."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+from shoestring.data import UNSCORED, Batch, Rows
+from shoestring.engine.engine import Engine
+from shoestring.generation.spelling import Spelling
+
+_MOST_SOURCES, _EXAMPLES_A_SOURCE = 4, 4
+_COMPUTED_TOKENS = 512  # for each source, but never less than a row
+_CONTEXT_TOKENS, _SHOWN_TOKENS = 48, 120  # before the first scored token, and from it on
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A token, or the few that spell one character."""
+
+    text: str
+    guess: str
+    verdict: Literal["context", "right", "wrong"]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    source: str
+    pieces: list[Piece]
+
+
+def predict(engine: Engine, tokenizer: Any, rows_by_source: Mapping[str, Rows]) -> list[Prediction]:
+    predictions = []
+    for source, rows in islice(rows_by_source.items(), _MOST_SOURCES):
+        batch = rows.batch(0, min(len(rows), _EXAMPLES_A_SOURCE, max(1, _COMPUTED_TOKENS // rows.seq_len)))
+        guesses = np.full_like(batch.targets, UNSCORED)
+        guesses[batch.targets != UNSCORED] = engine.score(batch)[1]
+        for ids, guessed in islice(_examples(batch, guesses), _EXAMPLES_A_SOURCE):
+            predictions.append(Prediction(source, _pieces(tokenizer, ids, guessed)))
+    return predictions
+
+
+def _examples(batch: Batch, guesses: np.ndarray) -> Iterator[tuple[list[int], list[int]]]:
+    """Each example's tokens, and the guess that was made for each."""
+    for ids, positions, length, guessed in zip(batch.ids, batch.positions, batch.lengths, guesses, strict=True):
+        for start, stop in pairwise([*np.flatnonzero(positions[:length] == 0), length]):
+            yield ids[start:stop].tolist(), [UNSCORED, *guessed[start : stop - 1].tolist()]
+
+
+def _pieces(tokenizer: Any, ids: list[int], guesses: list[int]) -> list[Piece]:
+    first_scored = int(np.argmax(np.array(guesses) != UNSCORED))
+    start, stop = max(0, first_scored - _CONTEXT_TOKENS), min(len(ids), first_scored + _SHOWN_TOKENS)
+    pieces, spelling, opened = [], Spelling(tokenizer), start
+    for index in range(start, stop):
+        before = spelling.before
+        text, spelling = spelling.add(ids[index])
+        if text:
+            pairs = [(ids[at], guesses[at]) for at in range(opened, index + 1) if guesses[at] != UNSCORED]
+            guess = Spelling(tokenizer, before, tuple(guess for _, guess in pairs)).rest()
+            right = all(token == guess for token, guess in pairs)
+            pieces.append(Piece(text, guess, "context" if not pairs else "right" if right else "wrong"))
+            opened = index + 1
+    cut = [Piece("…", "", "context")]
+    return cut * (start > 0) + pieces + cut * (stop < len(ids))
