@@ -149,7 +149,7 @@ def test_special_strings_in_the_data_stay_text(load, chat, write):
 def test_masks_of_random_conversations(load, write, template):
     draw, tokenizer = random.Random(0), tiny_tokenizer(template)
     words = ["a", "assistant\n", "user", " é ", "🙂", "\n", "same", "{{ x }}"]
-    chats = [turns(*("".join(draw.choices(words, k=3)) + "." for _ in range(draw.randint(2, 7)))) for _ in range(60)]
+    chats = [turns(*("".join(draw.choices(words, k=3)) + "." for _ in range(draw.randint(2, 17)))) for _ in range(60)]
     for turn in (turn for messages in chats for turn in messages[3::2] if draw.random() < 0.3):
         turn["weight"] = 0
     corpus = load(write("random.jsonl", [{"messages": messages} for messages in chats]), tokenizer=tokenizer)

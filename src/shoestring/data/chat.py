@@ -30,6 +30,7 @@ _MARK = "\ufdd1"  # stands in for a turn's text, to see where the template puts 
 _ASK, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
 
 _SCAFFOLD_CHARS = 64  # what a template may write before one reply and not another, such as an empty <think> block
+_LONG_TURNS = 8
 
 Span = tuple[int, int]
 
@@ -107,6 +108,9 @@ class Template:
 
     def _reply(self, conversation: Conversation, index: int, whole: str, earliest: int) -> Span:
         messages, tools = conversation.messages, conversation.tools
+        follows_on = index > _LONG_TURNS and is_reply(messages[index - 2]) and messages[index - 1]["role"] == "user"
+        if follows_on and (span := self._reply_alone(messages[index - 1 : index + 1], whole, earliest)):
+            return span
         prompt = self.render(messages[:index], tools, prompt=True) if index else _MARK
         through = whole if index == len(messages) - 1 else self.render(messages[: index + 1], tools)
         if through.startswith(prompt) and (reply := through[len(prompt) :].removesuffix(self._ending.trailer)):
@@ -124,6 +128,15 @@ class Template:
         other_token = self._ending.is_token and self._added_token.match(after)
         closer = other_token[0] if other_token and not after.startswith(self._ending.closer) else self._ending.closer
         return start, end + (len(closer) if after.startswith(closer) else 0)
+
+    def _reply_alone(self, exchange: list[Message], whole: str, earliest: int) -> Span | None:
+        """Rendering all that precedes each reply takes quadratic time. Most exchanges look the same on their own."""
+        prompt, through = self._try(exchange[:1], prompt=True), self._try(exchange).removesuffix(self._ending.trailer)
+        said = exchange[0]["content"].strip()
+        alone, found = prompt.rfind(said), whole.find(said, earliest)
+        agrees = min(alone, found) >= 0 and through.startswith(prompt) and whole.startswith(through[alone:], found)
+        is_found = said and agrees and self._ending.is_token
+        return (found + len(prompt) - alone, found + len(through) - alone) if is_found else None
 
     @cached_property
     def _added_token(self) -> re.Pattern[str]:
