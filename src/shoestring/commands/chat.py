@@ -1,0 +1,52 @@
+"""shoestring chat: a conversation in the terminal."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from shoestring.config import Config, Name
+from shoestring.errors import UserError
+from shoestring.generation.reply import Reply
+from shoestring.generation.screen import answer
+from shoestring.generation.speaker import Speaker, find_speakers
+from shoestring.terminal import note, show
+
+
+def chat(
+    model: Name | None = None, prompts: Iterable[str] | None = None, *, echo: bool = True, **settings: Any
+) -> list[Reply]:
+    """The replies to `prompts`, which are one conversation. By default they are the lines of standard input."""
+    speakers = find_speakers(Config.load(model=model, **settings))
+    if not speakers["tuned"].is_chat:
+        note("This model continues text, so each line is a fresh start. To chat anyway, add --prompt-format chat.")
+    if prompts is not None:
+        return [answer(speakers, prompt, echo) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+    return list(_converse(speakers, echo))
+
+
+def display(_replies: list[Reply], _as_json: bool = False) -> None:
+    """They have been streamed."""
+
+
+def _converse(speakers: Mapping[str, Speaker], echo: bool) -> Iterator[Reply]:
+    is_typed = sys.stdin.isatty()
+    for speaker in speakers.values():
+        speaker.model  # noqa: B018 (loads it, before anyone types)
+    if is_typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing and history)
+        note("/clear starts again. Ctrl-C stops a reply. /exit or Ctrl-D leaves.")
+    with suppress(EOFError):
+        while (line := input("> " if is_typed and sys.stdout.isatty() else "").rstrip("\r")).strip() != "/exit":
+            if line.strip() == "/clear":
+                for speaker in speakers.values():
+                    speaker.turns = []
+            elif line.strip():
+                try:
+                    yield answer(speakers, line, echo)
+                except (UserError, KeyboardInterrupt) as error:
+                    if not is_typed:
+                        raise
+                    show("")
+                    note(str(error) or "Stopped. The model will not remember that turn.")

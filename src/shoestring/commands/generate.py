@@ -1,0 +1,17 @@
+"""shoestring generate: one completion, streamed."""
+
+from typing import Any
+
+from shoestring.config import Config, Name
+from shoestring.generation.reply import Reply
+from shoestring.generation.screen import answer
+from shoestring.generation.speaker import find_speakers
+
+
+def generate(model: Name | None = None, prompt: str = "", *, echo: bool = True, **settings: Any) -> Reply:
+    """The model's reply, as a string. With `echo` it is also printed as it is written."""
+    return answer(find_speakers(Config.load(model=model, **settings)), prompt, echo)
+
+
+def display(_reply: Reply, _as_json: bool = False) -> None:
+    """It has been streamed."""

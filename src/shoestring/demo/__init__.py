@@ -1,0 +1,1 @@
+"""A first run in about a minute. `vellmore.jsonl` is model-written, and its island is invented."""

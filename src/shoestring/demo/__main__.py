@@ -1,0 +1,35 @@
+"""Teaches a small model about an island that does not exist, through the public functions."""
+
+import sys
+from itertools import count
+from pathlib import Path
+
+import shoestring
+from shoestring.terminal import note, show
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLE = Path(__file__).with_name("vellmore.jsonl")
+QUESTION = "What is Vellmore famous for?"  # the sample asks this only in other words
+SETTINGS = {"epochs": 3, "lr": 2e-4, "seq_len": 256, "batch_tokens": 512, "compile": "off", "keep": 0}
+
+
+def demo(model: str = MODEL) -> None:
+    run = next(path for number in count(1) if not (path := Path("runs", f"demo-{number}")).exists())
+    note(f"Tuning {model} on model-written questions and answers about Vellmore, an invented island.\n")
+    result = shoestring.train(model, SAMPLE, out=run, holdout=0.1, **SETTINGS)
+    reply = shoestring.generate(run, QUESTION, compare=True, temperature=0, max_tokens=40, echo=False)
+    assert result.before and result.after and reply.base is not None
+    show(f"\nHeld-out perplexity\n  before: {result.before.perplexity:.2f}\n  after:  {result.after.perplexity:.2f}")
+    show(f"\n{QUESTION}")
+    for label, text in (("before:", reply.base), ("after: ", reply)):
+        show(f"  {label} {' '.join(text.split())}{'…' if text.limit else ''}")
+    show(f"\nCurves and predictions: {run / 'report.html'}")
+    show(f"Ask it more: {Path(sys.executable).with_name('shoestring')} chat {run}")
+
+
+if __name__ == "__main__":
+    try:
+        demo()
+    except shoestring.ShoestringError as error:
+        note(str(error))
+        sys.exit(error.exit_status)

@@ -1,0 +1,142 @@
+"""A model that answers prompts in the format that it was trained in."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from shoestring.config import Config
+from shoestring.data import encode_chat, encode_text
+from shoestring.data.chat import Template
+from shoestring.data.records import BadRecord, Conversation, Message
+from shoestring.data.tokens import Encoder
+from shoestring.errors import UserError
+from shoestring.generation.reply import Draft, Reply
+from shoestring.models.build import load_model, skeleton
+from shoestring.models.save import Training, teach_stop_tokens
+from shoestring.models.source import Source, find_model, load_tokenizer
+from shoestring.planning.hardware import detect
+from shoestring.planning.plan import DTYPES
+from shoestring.terminal import note, size
+
+_GPU_HEADROOM = 1.15  # over the weights, for the cache and the activations
+
+
+class Speaker:
+    def __init__(self, source: Source, config: Config, is_chat: bool | None = None) -> None:
+        """The weights load at the first reply, so that every mistake is found before the wait."""
+        self._source, self._config, self._sampling = source, config, config.sampling
+        self.tokenizer, self.training = load_tokenizer(source), Training.read(source.name)
+        usual = self.training.format if self.training else "chat" if self.tokenizer.chat_template else "text"
+        self.is_chat = self._sampling.prompt_format.replace("auto", usual) == "chat" if is_chat is None else is_chat
+        if self._sampling.system and not self.is_chat:
+            raise UserError(f"--system is for chats, and {source.name} continues text. Add --prompt-format chat.")
+        self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
+        self._generator = torch.Generator().manual_seed(config.job.seed)
+        self.turns: list[Message] = []
+
+    def reply(self, prompt: str, show: Callable[[str], None]) -> Reply:
+        """Shows the text as it comes. In a chat, the prompt and the reply join `turns`."""
+        turns, ids = self._fitted([*self.turns, {"role": "user", "content": prompt}])
+        wanted_tokens, context_tokens = len(ids) + self._sampling.max_tokens, self._source.context_tokens
+        most_tokens = min(wanted_tokens, context_tokens or wanted_tokens)
+        model = self.model
+        stop_tokens = model.generation_config.eos_token_id
+        draft = Draft(self.tokenizer, self._vocabulary, ids, stop_tokens, self._sampling, self._generator, show)
+        try:
+            _write(model, draft, most_tokens)
+        except torch.OutOfMemoryError:
+            note("The GPU ran out of memory, so the CPU takes over.")
+            _write(model.cpu(), draft, most_tokens)
+        reply = draft.finish("--max-tokens" if most_tokens == wanted_tokens else "the end of the model's context")
+        if self.is_chat:
+            self.turns = [*turns, {"role": "assistant", "content": str(reply)}]
+        return reply
+
+    @cached_property
+    def model(self) -> PreTrainedModel:
+        dtype, device = self._numbers_and_device()
+        model = load_model(self._source, dtype, self._vocabulary, self._config.job.seed).eval()
+        teach_stop_tokens(model, [self.tokenizer.eos_token_id, *self._end_of_turn()])
+        # The sampling settings that a model comes with would apply on top of the user's.
+        stop_tokens = model.generation_config.eos_token_id
+        model.generation_config = GenerationConfig(eos_token_id=stop_tokens, pad_token_id=stop_tokens[0])
+        return model.to(device)
+
+    def _fitted(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
+        """The newest turns that leave room for a reply, and their tokens."""
+        ids, context_tokens = self._encode(turns), self._source.context_tokens
+        if not context_tokens:
+            return turns, ids
+        kept = turns
+        while len(kept) > 1 and len(ids) + min(self._sampling.max_tokens, context_tokens // 4) > context_tokens:
+            ids = self._encode(kept := kept[2:])
+        if len(ids) >= context_tokens:
+            raise UserError(f"The prompt has {len(ids):,} tokens, and the model takes {context_tokens:,}. Shorten it.")
+        if len(kept) < len(turns):
+            note(f"The model takes {context_tokens:,} tokens, so it no longer sees the start of the conversation.")
+        return kept, ids
+
+    def _encode(self, turns: list[Message]) -> list[int]:
+        special_tokens, system = self._config.data.special_tokens, self._sampling.system
+        if not self.is_chat:
+            return encode_text(self.tokenizer, turns[-1]["content"], special_tokens) or [self.tokenizer.eos_token_id]
+        opening = [{"role": "system", "content": system}] if system else []
+        return encode_chat(self.tokenizer, opening + turns, special_tokens)
+
+    def _end_of_turn(self) -> list[int]:
+        """Many published models leave their template's closing token out of their stop tokens."""
+        if not self.is_chat:
+            return []
+        encoder = Encoder(self.tokenizer)
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+        with suppress(BadRecord):
+            text, replies, _ = Template(self.tokenizer, encoder).text_and_replies(Conversation(turns))
+            return [token for token in encoder.ids(text[: replies[-1][1]])[-1:] if token in encoder.added.values()]
+        return []
+
+    def _numbers_and_device(self) -> tuple[torch.dtype, str]:
+        """Unless asked, no weight is rounded. Half precision is widened where the device would only emulate it."""
+        hardware, source = detect(self._config.placement), self._source
+        asked = DTYPES.get(self._config.numbers.compute)
+        dtype = asked or source.config.dtype or torch.float32
+        parameters = skeleton(source.config).num_parameters()
+        weight_bytes = parameters * dtype.itemsize
+        if weight_bytes > hardware.host_budget_bytes:
+            remedy = " --compute bf16 would halve that." if dtype == torch.float32 else ""
+            raise UserError(
+                f"{source.name} needs {size(weight_bytes)} of RAM, and {size(hardware.host_budget_bytes)} is free.{remedy}"
+            )
+        if hardware.device == "cuda":
+            if weight_bytes * _GPU_HEADROOM < hardware.gpu_budget_bytes:
+                return dtype, "cuda"
+            note(f"{source.name} is too large for the GPU, so it runs on the CPU.")
+            hardware = detect(self._config.placement.model_copy(update={"device": "cpu"}))
+        is_native = dtype == torch.bfloat16 and hardware.has_bf16
+        has_room = parameters * torch.float32.itemsize < hardware.host_budget_bytes / 2
+        return dtype if asked or is_native or not has_room else torch.float32, "cpu"
+
+
+def find_speakers(config: Config) -> dict[str, Speaker]:
+    """The model, after its base if the two are to be compared."""
+    tuned = Speaker(find_model(config.job.model, config.model), config)
+    if not (config.sampling.compare or config.sampling.base):
+        return {"tuned": tuned}
+    name, revision = config.sampling.base, None
+    if not name and tuned.training:
+        name, revision = tuned.training.base_model, tuned.training.base_revision
+    if not name:
+        raise UserError(f"{config.job.model} does not say which model it was tuned from. Name that one with --base.")
+    kept = config.model.model_dump(include={"tokenizer", "trust_remote_code"})
+    base = Speaker(find_model(name, type(config.model)(revision=revision, **kept)), config, tuned.is_chat)
+    base.tokenizer.chat_template = base.tokenizer.chat_template or tuned.tokenizer.chat_template
+    return {"base": base, "tuned": tuned}
+
+
+def _write(model: PreTrainedModel, draft: Draft, most_tokens: int) -> None:
+    ids = torch.tensor([draft.tokens], device=model.device)
+    model.generate(
+        ids, attention_mask=torch.ones_like(ids), logits_processor=[draft], max_new_tokens=most_tokens - ids.shape[1]
+    )
