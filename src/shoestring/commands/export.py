@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -79,6 +80,8 @@ def _write(target: Path, source: Source, tokenizer: PreTrainedTokenizerBase, con
         write_weights(folder, model, model.state_dict())
         card = model_card(config.exporting.push or target.resolve().name, model, tokenizer, dtype, training)
         (folder / "README.md").write_text(card, encoding="utf-8")
+        for path in folder.glob("*.safetensors"):  # they are created readable by their owner alone
+            shutil.copymode(folder / "README.md", path)
         if difference := _difference(folder, model, tokenizer, config.model.trust_remote_code):
             raise ShoestringError(f"transformers loads the export with another {difference}, so it was not kept.")
         _refuse_if_used(target)

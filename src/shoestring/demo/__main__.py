@@ -16,7 +16,7 @@ SETTINGS = {"epochs": 3, "lr": 2e-4, "seq_len": 256, "batch_tokens": 512, "compi
 def demo(model: str = MODEL) -> None:
     run = next(path for number in count(1) if not (path := Path("runs", f"demo-{number}")).exists())
     note(f"Tuning {model} on model-written questions and answers about Vellmore, an invented island.\n")
-    result = shoestring.train(model, SAMPLE, out=run, holdout=0.1, **SETTINGS)
+    result = shoestring.train(model, SAMPLE, out=run, holdout=0.1, eval_every=9, **SETTINGS)
     reply = shoestring.generate(run, QUESTION, compare=True, temperature=0, max_tokens=40, echo=False)
     assert result.before and result.after and reply.base is not None
     show(f"\nHeld-out perplexity\n  before: {result.before.perplexity:.2f}\n  after:  {result.after.perplexity:.2f}")

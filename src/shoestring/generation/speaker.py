@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from shoestring.config import Config
 from shoestring.data import encode_chat, encode_text
 from shoestring.data.chat import Template
-from shoestring.data.records import BadRecord, Conversation, Message
+from shoestring.data.records import BadRecord, Conversation, Message, check_characters
 from shoestring.data.tokens import Encoder
 from shoestring.errors import UserError
 from shoestring.generation.reply import Draft, Reply
@@ -81,6 +81,10 @@ class Speaker:
 
     def _encode(self, turns: list[Message]) -> list[int]:
         special_tokens, system = self._config.data.special_tokens, self._sampling.system
+        try:
+            check_characters(turns[-1]["content"] + (system or ""))
+        except BadRecord:
+            raise UserError("The prompt is not valid UTF-8. Check the terminal's encoding.") from None
         if not self.is_chat:
             return encode_text(self.tokenizer, turns[-1]["content"], special_tokens) or [self.tokenizer.eos_token_id]
         opening = [{"role": "system", "content": system}] if system else []
@@ -106,9 +110,8 @@ class Speaker:
         weight_bytes = parameters * dtype.itemsize
         if weight_bytes > hardware.host_budget_bytes:
             remedy = " --compute bf16 would halve that." if dtype == torch.float32 else ""
-            raise UserError(
-                f"{source.name} needs {size(weight_bytes)} of RAM, and {size(hardware.host_budget_bytes)} is free.{remedy}"
-            )
+            free = size(hardware.host_budget_bytes)
+            raise UserError(f"{source.name} needs {size(weight_bytes)} of RAM, and {free} is free.{remedy}")
         if hardware.device == "cuda":
             if weight_bytes * _GPU_HEADROOM < hardware.gpu_budget_bytes:
                 return dtype, "cuda"

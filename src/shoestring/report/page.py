@@ -98,9 +98,9 @@ def _template() -> jinja2.Template:
 
 def _headlines(history: History, steps: int | None) -> Iterator[tuple[str, str]]:
     if len(perplexity := history.values("perplexity")):
-        yield "held-out perplexity", " → ".join(map(_figure, perplexity[[0, -1]][: len(perplexity)]))
+        yield "held-out perplexity", " → ".join(map(figure, perplexity[[0, -1]][: len(perplexity)]))
     if len(test := history.values("test_perplexity")):
-        yield "test perplexity", _figure(test[-1])
+        yield "test perplexity", figure(test[-1])
     yield "steps", f"{history.step:,}" + (f" of {steps:,}" if steps and steps != history.step else "")
     if skipped := np.count_nonzero(history.values("skipped_units")):
         yield "steps with skipped updates", f"{skipped:,}"
@@ -108,7 +108,7 @@ def _headlines(history: History, steps: int | None) -> Iterator[tuple[str, str]]
         flops = history.values("flops") @ seconds / seconds.sum()
         yield "training time", duration(seconds.sum())
         yield "tokens a second", f"{history.values('tokens').sum() / seconds.sum():,.0f}"
-        yield ("TFLOP/s", _figure(flops / 1e12)) if flops >= 1e12 else ("GFLOP/s", _figure(flops / 1e9))
+        yield ("TFLOP/s", figure(flops / 1e12)) if flops >= 1e12 else ("GFLOP/s", figure(flops / 1e9))
         for tier, name in (("GPU memory", "gpu_bytes"), ("RAM", "host_bytes")):
             if peak_bytes := history.values(name).max(initial=0):
                 yield f"peak {tier}", size(peak_bytes)
@@ -139,7 +139,7 @@ def _chart(title: str, history: History) -> _Chart | None:
         low, high = (place(steps, extreme.reduceat(points[:, 1], starts)) for extreme in (np.minimum, np.maximum))
         line = place(steps, means)
         dots = [
-            (*at, f"step {step:,.0f}: {_figure(value)}")
+            (*at, f"step {step:,.0f}: {figure(value)}")
             for at, (step, value) in zip(line, points if len(points) <= _MOST_DOTS else (), strict=False)
         ]
         curves.append(_Curve(label, line, low + high[::-1] if len(starts) < len(points) else [], dots))
@@ -163,5 +163,5 @@ def _tick(value: float) -> str:
     return f"{value:,g}"
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.2f}" if 0.1 <= value < 100 else f"{value:.3g}"

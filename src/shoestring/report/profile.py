@@ -1,5 +1,6 @@
 """A Chrome trace of two steps, and a table of where their time and FLOPs go."""
 
+import os
 from bisect import bisect_right
 from collections import defaultdict
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
+from shoestring.report.page import figure
 from shoestring.terminal import note
 
 _MARKS = ("compute: forward", "compute: loss", "compute: backward", "update", "transfer", "communication")
@@ -19,6 +21,7 @@ class Profiler:
     """Starts after the first step, which warms up and compiles."""
 
     def __init__(self, trace_file: Path) -> None:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the tracer prints its own start and stop
         self._trace_file = trace_file
         self._profile: profile | None = None
         self._step_seconds: list[float] = []
@@ -70,7 +73,7 @@ def _table(events: list[Any], step_seconds: list[float]) -> list[str]:
         gpu = f"{gpu_seconds[mark] / count * 1e3:10,.1f}" if on_gpu else ""
         lines.append(
             f"{mark:20}{seconds[mark] / count * 1e3:10,.1f}{seconds[mark] / sum(step_seconds):8.0%}{gpu}"
-            f"{flops[mark] / count / 1e9:12,.2f}{flops[mark] / (gpu_seconds[mark] or seconds[mark]) / 1e9:12,.1f}"
+            f"{figure(flops[mark] / count / 1e9):>12}{flops[mark] / (gpu_seconds[mark] or seconds[mark]) / 1e9:12,.1f}"
         )
     return lines
 
