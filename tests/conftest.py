@@ -1,12 +1,12 @@
 import pytest
 import torch
 import transformers
-from runs import write_chats
 from tiny import save_tiny_model
 
 # Tiny models gain nothing from threads, and the suite runs a process on each core.
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
+pytest.register_assert_rewrite("runs")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,4 +24,6 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def chats(tmp_path_factory):
+    from runs import write_chats
+
     return write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl")

@@ -68,6 +68,8 @@ FAMILIES = {
         "hidden_size_per_layer_input": 8,
         "vocab_size_per_layer_input": VOCABULARY,
         "laurel_rank": 4,
+        # With the usual 0.02 its gradients move by 1e-5 when the oracle merely sums its examples in another order.
+        "initializer_range": 0.1,
     },
 }
 

@@ -19,7 +19,7 @@ from shoestring.planning.forecast import Forecast
 from shoestring.planning.hardware import Hardware, detect
 from shoestring.planning.planner import choose_numbers, make_plan
 from shoestring.planning.workload import Workload
-from shoestring.run.setup import load_engine
+from shoestring.run.setup import load_engine, needed_vocabulary
 from shoestring.terminal import show, show_table
 
 _TOKENS_A_PASS = {"cpu": 2048, "cuda": 32768}  # enough on a GPU to hide the transfer of parked weights
@@ -33,15 +33,16 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     sources = evaluation_rows(
         config.job.data, tokenizer, config.data, stride=config.evaluating.stride, context_tokens=source.context_tokens
     )
-    seq_len = next(iter(sources.values())).seq_len
+    first = next(iter(sources.values()))
+    seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.stores)
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
     precision, compute = _faithful_numbers(config.numbers, source, hardware)
     work = Workload.of(
-        skeleton(source.config, len(tokenizer)), examine(source), precision, None, rows=rows, seq_len=seq_len
+        skeleton(source.config, vocabulary), examine(source), precision, None, rows=rows, seq_len=seq_len
     )
     forecast = Forecast(work, hardware, config.placement, make_plan(work, hardware, config.placement, compute))
     forecast.refuse_unless_it_fits()
-    evaluation = evaluate(load_engine(source, forecast, len(tokenizer), config.job.seed), sources)
+    evaluation = evaluate(load_engine(source, forecast, vocabulary, config.job.seed), sources)
     if not math.isfinite(evaluation.perplexity):
         raise ShoestringError(f"The perplexity of {source.name} is not finite in {compute}. Check its weights.")
     return evaluation

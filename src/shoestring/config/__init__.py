@@ -13,7 +13,18 @@ from shoestring.config.data import DataSettings
 from shoestring.config.file import read_settings
 from shoestring.config.outputs import Exporting, Reporting, Sampling
 from shoestring.config.section import Section
-from shoestring.config.sections import Evaluating, Job, Learning, ModelSettings, Numbers, Placement, Saving
+from shoestring.config.sections import (
+    Evaluating,
+    Freezing,
+    Job,
+    Learning,
+    ModelSettings,
+    Numbers,
+    Placement,
+    Saving,
+    Syncing,
+    Workers,
+)
 from shoestring.errors import UserError
 
 Name = str | os.PathLike[str]
@@ -26,7 +37,10 @@ class Config:
     data: DataSettings
     learning: Learning
     numbers: Numbers
+    freezing: Freezing
+    syncing: Syncing
     placement: Placement
+    workers: Workers
     saving: Saving
     reporting: Reporting
     evaluating: Evaluating
@@ -54,8 +68,16 @@ class Config:
 
 
 SECTIONS: dict[str, type[Section]] = get_type_hints(Config)
-LEARNING_SECTIONS = ("job", "model", "data", "learning", "numbers")  # these decide what a run learns
-RUN_SECTIONS = (*LEARNING_SECTIONS, "placement", "saving", "reporting")
+LEARNING_SECTIONS = (
+    "job",
+    "model",
+    "data",
+    "learning",
+    "numbers",
+    "freezing",
+    "syncing",
+)  # these decide what a run learns
+RUN_SECTIONS = (*LEARNING_SECTIONS, "placement", "workers", "saving", "reporting")
 SECTION_OF = {name: section for section in SECTIONS.values() for name in section.model_fields}
 
 

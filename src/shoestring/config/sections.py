@@ -40,7 +40,10 @@ class Learning(Section):
     epochs: int | None = setting(None, "Passes over the data. By default 2 for small data, else 1.", ge=1)
     lr: float | None = setting(None, "Peak learning rate. By default it follows the model's width.", ge=0)
     schedule: Schedule = setting("cosine", "How the rate falls after the warm-up.")
-    warmup: int | None = setting(None, "Steps of linear warm-up. By default 3% of the run, at most 100.", ge=0)
+    warmup: int | None = setting(None, "Steps of warm-up. By default 3% of the run, at most 100.", ge=0)
+    warmup_shape: Literal["linear", "log"] = setting("linear", "How the rate rises during the warm-up.")
+    schedule_steps: int | None = setting(None, "Steps over which the schedule runs. By default the whole run.", ge=1)
+    final_lr_share: float = setting(0.0, "The share of the peak rate at which the schedule ends.", ge=0, le=1)
     cycles: int = setting(2, "Cosines in the cosine-restarts schedule.", ge=1)
     power: float = setting(2.0, "Exponent of the polynomial schedule.", gt=0)
     optimizer: Literal["adamw", "sgd"] = setting("adamw", "The update rule.")
@@ -50,6 +53,7 @@ class Learning(Section):
     eps: float = setting(1e-8, "AdamW's epsilon.", gt=0)
     momentum: float = setting(0.0, "SGD's momentum.", ge=0, lt=1)
     nesterov: bool = setting(False, "Use Nesterov's form of SGD's momentum.")
+    label_smoothing: float = setting(0.0, "Share of each target spread over all tokens, in training only.", ge=0, lt=1)
     clip: float = setting(1.0, "Limit on the gradient norm; 0 turns it off.", ge=0)
     clip_by: Literal["block", "model"] = setting(
         "block", "Clip each block as it finishes, or hold every gradient and clip them together."
@@ -63,6 +67,43 @@ class Numbers(Section):
         "auto", "How weights and moments are stored: compact is 4.1 bytes a parameter, exact is 12."
     )
     compute: Literal["auto", Compute] = setting("auto", "What the matrix products run in.")
+    loss_scale: float | None = setting(None, "A fixed loss scale for fp16. By default it adapts.", gt=0)
+
+
+class Freezing(Section):
+    """Freezing"""
+
+    freeze: Literal["none", "static", "random", "blocks"] = setting(
+        "none", "random freezes large matrices by lot and draws again; static draws once; blocks trains a few blocks."
+    )
+    freeze_every: int = setting(100, "Steps between draws.", ge=1)
+    freeze_first: float = setting(0.85, "Chance that a matrix of the first inner block is frozen.", ge=0, le=1)
+    freeze_last: float = setting(0.70, "The same for the last inner block; it is linear in between.", ge=0, le=1)
+    train_blocks: int = setting(2, "Blocks that train at a time under --freeze blocks.", ge=1)
+    freeze_names: Texts = setting((), "Never train the weights whose names match these patterns, such as '*embed*'.")
+
+
+class Syncing(Section):
+    """How replicas agree"""
+
+    sync: Literal["exact", "local", "cocktail", "trickle"] = setting(
+        "exact", "exact averages every gradient; cocktail and trickle are for slow links; local averages only to save."
+    )
+    sync_warmup: int = setting(0, "Steps that run as exact first.", ge=0)
+    sync_stride: int | None = setting(None, "A step sends one value in so many. cocktail: 10, trickle: 14.", ge=1)
+    sync_top: float | None = setting(None, "Share of those sent, largest first. cocktail: 0.2, trickle: 1.", gt=0, le=1)
+    sync_bits: int | None = setting(None, "Bits a value: 1 to 8, or 32. cocktail: 4, trickle: 1.", ge=1, le=32)
+    sync_gain: float | None = setting(None, "Factor on the agreed change. cocktail: 1, trickle: 1.4.", gt=0)
+
+
+class Workers(Section):
+    """Several processes"""
+
+    workers: int | None = setting(None, "Processes on this machine. By default one a GPU, or one on a CPU.", ge=1)
+    pipeline_stages: int = setting(1, "Workers that each hold a part of one replica's blocks.", ge=1)
+    shard: bool = setting(True, "Under --sync exact with no pipeline, each worker holds only its share of the model.")
+    interface: str | None = setting(None, "The network interface between machines, such as eth0.")
+    max_restarts: int = setting(3, "How often to restart from the last checkpoint after a worker dies.", ge=0)
 
 
 class Placement(Section):
@@ -86,6 +127,7 @@ class Saving(Section):
     eval_every: int | None = setting(
         None, "Steps between evaluations. By default a few a run, where they cost little.", ge=1
     )
+    eval_rows: int | None = setting(None, "Evaluate on at most so many held-out rows of each source.", ge=1)
     stop_at_loss: float | None = setting(None, "Finish once the held-out loss is below this.", gt=0)
     time_limit: Seconds | None = setting(None, "Save and stop after this much time, such as 8h.")
 

@@ -54,7 +54,11 @@ class Engine:
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if plan.device == "cuda" else torch.device("cpu")
         )
-        self._bus, self._window, self._kernels = Bus(self.device), Window(), Kernels(plan)
+        self._bus, self._window, self._kernels = (
+            Bus(self.device),
+            Window(),
+            Kernels(plan, rule.label_smoothing if rule else 0),
+        )
         self._stages = stack.layout.stages
         self._units = [
             [Weight(name, stack.weights[name], self._bus, plan, index < plan.parked_weights) for name in names]
@@ -184,7 +188,7 @@ class Engine:
         for index, micro in enumerate(micros):
             traces = [stage_traces[index] for stage_traces, _ in tape]
             if logits := [each.detach().requires_grad_() for trace in traces for each in trace.router_logits]:
-                loss = self.stack.routing.loss(logits, micro.real) * len(micro.targets)
+                loss = self.stack.side_loss(logits, micro)["loss"] * len(micro.targets)
                 gradients = iter(torch.autograd.grad(loss * scale, logits))
                 for trace in traces:
                     trace.router_gradients = [next(gradients) for _ in trace.router_logits]
@@ -195,11 +199,8 @@ class Engine:
         pieces = []
         for chunk, targets in head_chunks(hidden, micro, self.plan):
             chunk = chunk.detach().requires_grad_()
-            with record_function("compute: loss"):
-                with self._autocast():
-                    logits = self.stack.logits(chunk)
-                loss = self._kernels.loss(logits, targets)
-            del logits
+            with record_function("compute: loss"), self._autocast():
+                loss = self.stack.loss(chunk, targets, self._kernels.loss)
             total_loss += loss.detach()
             pieces.append(
                 self._differentiate(-1, _Trace(chunk, get_gradient_edge(loss), []), torch.full_like(loss, scale))

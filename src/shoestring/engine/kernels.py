@@ -1,6 +1,7 @@
 """The three hot functions, compiled or plain as the plan says: a block, the loss and the update."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,17 +16,17 @@ _GRAPHS_PER_FUNCTION = 64  # kinds of block, masks and number formats each add o
 
 
 class Kernels:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, label_smoothing: float) -> None:
         self._plan = plan
         self.block: Callable[..., Tensor] = run_block
-        self.loss: Callable[..., Tensor] = summed_loss
+        self.loss: Callable[[Tensor, Tensor], Tensor] = partial(summed_loss, label_smoothing=label_smoothing)
         self._update: Callable[..., None] = update
         if plan.compiles_blocks:
             # With torch's own random numbers, dropout draws the same masks compiled or not.
             self.block = _compiled(run_block, options={"fallback_random": True})
         if plan.compiles_update:
             loss, self._update = _compiled(summed_loss), _compiled(update)
-            self.loss = lambda logits, targets: loss(_any_length(logits), _any_length(targets))
+            self.loss = lambda logits, targets: loss(_any_length(logits), _any_length(targets), label_smoothing)
 
     def update(
         self,

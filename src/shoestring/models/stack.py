@@ -41,8 +41,8 @@ def run_block(block: nn.Module, hidden: Tensor, args: Sequence[Any], kwargs: dic
     return output if isinstance(output, Tensor) else output[0]
 
 
-def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="sum")
+def summed_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=label_smoothing)
 
 
 class Stack:
@@ -120,6 +120,17 @@ class Stack:
             _standing_in(self._blocks, lambda *_, **__: self._as_block_result(hidden[None])),
         ):
             return self._call_model(input_ids=token, attention_mask=mask).logits.flatten(0, -2)
+
+    def loss(self, hidden: Tensor, targets: Tensor, summed: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """The training loss of these tokens, summed."""
+        return summed(self.logits(hidden), targets)
+
+    def side_loss(self, side_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
+        """Means over one micro-batch, from what all its stages returned beside their hidden states.
+
+        "loss" joins the training loss; any others are only reported.
+        """
+        return {"loss": self.routing.loss(side_outputs, micro.real)}
 
     def _call_model(self, **inputs: Tensor | None) -> Any:
         # With a cache, transformers would not look for document boundaries in the positions.

@@ -17,8 +17,8 @@ class Guard:
     skipped_steps: int = 0
 
     @classmethod
-    def for_compute(cls, compute: str) -> Self:
-        return cls(FIRST_FP16_SCALE, dynamic=True) if compute == "fp16" else cls()
+    def for_compute(cls, compute: str, fixed_scale: float | None = None) -> Self:
+        return cls(fixed_scale or FIRST_FP16_SCALE, dynamic=not fixed_scale) if compute == "fp16" else cls()
 
     @property
     def gave_up(self) -> bool:
@@ -29,7 +29,7 @@ class Guard:
             grows = self.dynamic and self.clean_steps + 1 >= _STEPS_BEFORE_GROWTH
             scale, clean_steps = (self.loss_scale * 2, 0) if grows else (self.loss_scale, self.clean_steps + 1)
             return replace(self, loss_scale=scale, clean_steps=clean_steps, hopeless_steps=0)
-        can_lower = self.loss_scale > 1 and finite_loss
+        can_lower = self.dynamic and self.loss_scale > 1 and finite_loss
         return replace(
             self,
             loss_scale=self.loss_scale / 2 if can_lower else self.loss_scale,

@@ -27,6 +27,7 @@ class Rule:
     weight_decay: float
     clip: float
     clip_by: Literal["block", "model"]
+    label_smoothing: float
 
     @classmethod
     def of(cls, learning: Learning) -> Self:
@@ -39,6 +40,7 @@ class Rule:
             learning.weight_decay,
             learning.clip,
             learning.clip_by if learning.clip else "block",  # with nothing to clip, no unit need wait for the others
+            learning.label_smoothing,
         )
 
     @property

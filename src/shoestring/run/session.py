@@ -44,9 +44,9 @@ class Session:
         """Loads the weights. Writes nothing yet."""
         self._setup, self._folder, self._recorded = setup, folder, recorded
         self._config, self._saving = setup.config, setup.config.saving
-        self._engine = load_engine(setup.source, setup.forecast, len(setup.tokenizer), self._config.job.seed)
+        self._engine = load_engine(setup.source, setup.forecast, setup.vocabulary, self._config.job.seed)
         teach_stop_tokens(self._engine.stack.model, setup.corpus.stop_token_ids)
-        self._step, self._guard = 0, Guard.for_compute(self._engine.plan.compute)
+        self._step, self._guard = 0, Guard.for_compute(self._engine.plan.compute, self._config.numbers.loss_scale)
         self._eval_loss: float | None = None  # of the weights as they are now
         self._evaluation: Evaluation | None = None
         if checkpoint:
@@ -113,6 +113,8 @@ class Session:
     @property
     def _is_save_due(self) -> bool:
         saving = self._saving
+        if self._guard.hopeless_steps:  # these weights may be ruined, and must not push out a good checkpoint
+            return False
         if saving.save_every and self._step % saving.save_every == 0:
             return True
         if self._eval_loss is not None:
@@ -123,9 +125,10 @@ class Session:
 
     def _finish(self) -> Result:
         folder, setup = self._folder, self._setup
-        if self._step and self._guard.skipped_steps == self._step:
-            raise self._diverged()
         after = self._evaluation or (self._evaluate() if setup.held_out else None)
+        sound = math.isfinite(after.loss) if after else not self._guard.hopeless_steps
+        if not sound or self._guard.skipped_steps == self._step:
+            raise self._diverged()
         if self._saving.keep or not self._is_complete:
             self._save()
         test = None
@@ -164,8 +167,13 @@ class Session:
         self._saved, self._saved_at = (self._step, self._eval_loss), time.monotonic()
 
     def _training(self) -> Training:
-        base, kind = str(portable(self._config).job.model), "chat" if self._setup.corpus.is_chat else "text"
-        return Training(base, self._recorded["model_revision"], kind, self._step, self._eval_loss)
+        return Training(
+            base_model=str(portable(self._config).job.model),
+            base_revision=self._recorded["model_revision"],
+            format="chat" if self._setup.corpus.is_chat else "text",
+            step=self._step,
+            eval_loss=self._eval_loss,
+        )
 
     def _log_step(self, result: StepResult) -> None:
         line = asdict(result)
@@ -188,6 +196,6 @@ class Session:
     def _diverged(self) -> ShoestringError:
         wider = "--compute bf16 or fp32, " if self._guard.dynamic else ""
         return ShoestringError(
-            f"Stopped at step {self._step}: {self._guard.skipped_steps} steps were skipped as their gradients were "
-            f"not finite. Earlier checkpoints are untouched. Try {wider}a lower --lr, or check the model's weights."
+            f"Stopped at step {self._step}: the loss or its gradients are not finite, and {self._guard.skipped_steps} "
+            f"steps were skipped. Earlier checkpoints are untouched. Try {wider}a lower --lr, or check the weights."
         )

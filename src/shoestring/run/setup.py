@@ -1,11 +1,15 @@
 """Everything that is worked out before any weight loads."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from shoestring.config import Config
 from shoestring.data import Batches, Corpus, Rows, prepare
+from shoestring.data.cache import Store
+from shoestring.data.encoding import UNSCORED_BIT
 from shoestring.engine.engine import Engine
 from shoestring.errors import UserError
 from shoestring.models.build import load_model, skeleton
@@ -28,6 +32,7 @@ class Setup:
     config: Config  # settled: every default that follows the data or the machine has its value
     source: Source
     tokenizer: PreTrainedTokenizerBase
+    vocabulary: int  # rows that the embeddings must have
     corpus: Corpus
     batches: Batches
     held_out: dict[str, Rows]
@@ -44,12 +49,13 @@ def set_up(config: Config, source: Source, hypothetical: bool = False) -> Setup:
     corpus = prepare(
         config.job.data, tokenizer, config.data, seed=config.job.seed, context_tokens=source.context_tokens
     )
+    vocabulary = needed_vocabulary(source, tokenizer, [part.store for part in corpus.parts])
     anatomy = examine(source)
     batches = corpus.batches(anatomy.packs)
     precision, compute = choose_numbers(config.numbers, hardware)
     epochs = config.learning.epochs or (2 if batches.steps_per_epoch < _SMALL_EPOCH_STEPS else 1)
     work = Workload.of(
-        skeleton(source.config, len(tokenizer)),
+        skeleton(source.config, vocabulary),
         anatomy,
         precision,
         Rule.of(config.learning),
@@ -68,7 +74,18 @@ def set_up(config: Config, source: Source, hypothetical: bool = False) -> Setup:
         compute=compute,
     )
     forecast = Forecast(work, hardware, config.placement, make_plan(work, hardware, config.placement, compute))
-    return Setup(settled, source, tokenizer, corpus, batches, corpus.held_out("eval", anatomy.packs), forecast)
+    held_out, cap = corpus.held_out("eval", anatomy.packs), config.saving.eval_rows
+    held_out = {name: replace(rows, edges=rows.edges[: cap and cap + 1]) for name, rows in held_out.items()}
+    return Setup(settled, source, tokenizer, vocabulary, corpus, batches, held_out, forecast)
+
+
+def needed_vocabulary(source: Source, tokenizer: PreTrainedTokenizerBase, stores: Sequence[Store]) -> int:
+    """Many tokenizers know a few tokens that their model lacks. The model grows only if those are used or asked for."""
+    rows = source.config.get_text_config().vocab_size
+    if len(tokenizer) <= rows or source.settings.add_tokens or source.settings.tokenizer:
+        return len(tokenizer)
+    pieces = (piece for store in stores for piece in np.array_split(store.tokens, len(store.tokens) // 2**22 + 1))
+    return len(tokenizer) if any((piece & ~UNSCORED_BIT >= rows).any() for piece in pieces) else rows
 
 
 def load_engine(source: Source, forecast: Forecast, vocabulary: int, seed: int) -> Engine:
