@@ -31,6 +31,10 @@ class ModelSettings(Section):
         None, "Weight of a mixture of experts' balancing loss. By default the model's own.", ge=0
     )
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
+    guide: str | None = setting(None, "A larger model that reads one vector a chunk and guides this one.")
+    chunk_tokens: int | None = setting(None, "Tokens in each of the guide's chunks. By default 7.", ge=1, le=4096)
+    guide_loss: Literal["tokens", "mse"] = setting("tokens", "mse trains only the guide, to predict its next chunk.")
+    freeze_small: bool = setting(False, "Train the guide, and leave the model that it guides as it is.")
 
 
 class Learning(Section):

@@ -6,10 +6,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from shoestring.models.chunked import ChunkedForCausalLM
+
 
 def choose_attention(model: PreTrainedModel) -> None:
-    if _soft_caps(model):  # SDPA has no soft cap, and would drop it in silence
-        model.set_attn_implementation("eager")
+    for part in (model.large, model.small) if isinstance(model, ChunkedForCausalLM) else (model,):
+        if _soft_caps(part):  # SDPA has no soft cap, and would drop it in silence
+            part.set_attn_implementation("eager")
     for module in _unfused_gptj_attention(model):
         module._attn = partial(_fused_gptj_attention, module)  # type: ignore[assignment]
 

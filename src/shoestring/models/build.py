@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.utils import cached_file
 
 from shoestring.errors import UserError
 from shoestring.models.attention import choose_attention
+from shoestring.models.chunked import ChunkedForCausalLM
 from shoestring.models.source import Source, loading
 
 _EMBEDDING_ROW_MULTIPLE = 64  # matrix products are slow on odd sizes
@@ -55,6 +57,9 @@ def _for_training(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def _pretrained(source: Source, dtype: torch.dtype) -> PreTrainedModel:
+    if source.guide:
+        halves = source.guide, replace(source, config=source.config.small, guide=None)
+        return ChunkedForCausalLM(_for_training(source.config), *(_pretrained(half, dtype) for half in halves))
     # Given a folder, transformers maps its files, and every page then counts as a second copy until the last is read.
     tensors = {name: tensor for path in _weight_files(source) for name, tensor in _open_lazily(path).items()}
     model, report = type(skeleton(source.config)).from_pretrained(
@@ -102,11 +107,15 @@ def _open_lazily(path: Path) -> dict[str, Any]:
 
 def _grow_embeddings(model: PreTrainedModel, vocabulary: int) -> None:
     """New tokens start as the mean of the old ones, which leaves the model's predictions nearly as they were."""
+    if isinstance(model, ChunkedForCausalLM):
+        _grow_embeddings(model.large, vocabulary)
+        model = model.small
     known = len(model.get_input_embeddings().weight)
     if vocabulary <= known:
         return
     model.resize_token_embeddings(vocabulary, _EMBEDDING_ROW_MULTIPLE, mean_resizing=False)
     with torch.no_grad():
-        for table in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}:
+        ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        for table in {table for end in ends for table in end.parameters()}:
             # The noise tells new tokens apart from the first step.
             table[known:] = table[:known].mean(0) + 0.01 * table[known:]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from transformers.utils import cached_file
 
 from shoestring.config.sections import ModelSettings
 from shoestring.errors import UserError
-from shoestring.run_folder import RunFolder
+from shoestring.models.chunked.config import as_asked, join
+from shoestring.run_folder import MANIFEST, RunFolder
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Source:
     config: PreTrainedConfig
     settings: ModelSettings
     revision: str | None = None  # the Hub commit, so that every file comes from the same one
+    guide: "Source | None" = None  # the large half of a new chunked model; `name` is then the small half's
 
     @property
     def context_tokens(self) -> int | None:
@@ -33,6 +35,18 @@ class Source:
 
 
 def find_model(name: str | None, settings: ModelSettings) -> Source:
+    source = _find_one(name, settings)
+    if not settings.guide:
+        return replace(source, config=as_asked(source.config, settings, Path(str(name), MANIFEST).is_file()))
+    shared = settings.model_dump(include={"from_scratch", "add_tokens", "trust_remote_code"})
+    guide = _find_one(settings.guide, ModelSettings(**shared))
+    config = join(source.config, guide.config, settings)
+    if load_tokenizer(source).get_vocab() != load_tokenizer(guide).get_vocab():
+        raise UserError(f"{name} and {settings.guide} have different tokenizers. Name a --guide of the same family.")
+    return replace(source, config=config, guide=guide)
+
+
+def _find_one(name: str | None, settings: ModelSettings) -> Source:
     if not name:
         raise UserError("Name a model: a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     name = _folder_or_id(name, settings.checkpoint)
