@@ -2,6 +2,9 @@
 
 import json
 import random
+import signal
+from contextlib import contextmanager
+from unittest import mock
 
 import oracle
 import pytest
@@ -9,6 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 import shoestring
+from shoestring.cli import main
+from shoestring.engine.engine import Engine
 
 ON_GPU = torch.cuda.is_available()
 SEQ_LEN = 64
@@ -87,3 +92,34 @@ def assert_same(run, other):
     for name in ("loss", "grad_norm", "lr"):
         assert column(run, name) == pytest.approx(column(other, name), rel=relative, abs=0)
     torch.testing.assert_close(weights(run), weights(other), rtol=0, atol=absolute)
+
+
+def command(capsys, *words):
+    """Runs the command line in this process. Returns its exit status, stdout and stderr."""
+    with pytest.raises(SystemExit) as exit:
+        main([str(word) for word in words])
+    return exit.value.code, *capsys.readouterr()
+
+
+@contextmanager
+def signalled_at(step, *signals):
+    """Sends this process the signals in the middle of that step."""
+    real_step = Engine.step
+
+    def interrupted_step(engine, batch, steps_done, *args):
+        for number in signals if steps_done + 1 == step else ():
+            signal.raise_signal(number)
+        return real_step(engine, batch, steps_done, *args)
+
+    with mock.patch.object(Engine, "step", interrupted_step):
+        yield
+
+
+def stop_at(step, model, data, out, **settings):
+    with signalled_at(step, signal.SIGINT), pytest.raises(shoestring.ShoestringError, match=f"Saved step {step}\\."):
+        train(model, data, out, **settings)
+    return out
+
+
+def saved_steps(run):
+    return sorted(int(path.name.removeprefix("step-")) for path in (run / "checkpoints").iterdir())

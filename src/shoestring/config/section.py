@@ -29,7 +29,7 @@ def _has_unit(size: int) -> int:
 def _to_seconds(value: object) -> object:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d+\.?\d*) *(s|m|min|h|d|)", value.strip().lower())
+    match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]?\d+)?) *(s|m|min|h|d|)", value.strip().lower())
     if not match:
         raise ValueError("give a time such as 90s, 30m, 12h or 2d")
     return float(match[1]) * _UNIT_SECONDS[match[2] or "s"]

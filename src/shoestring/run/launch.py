@@ -128,7 +128,7 @@ def _see_through(
                 unlocked = None
             return session.run()
         except torch.OutOfMemoryError:
-            forecast = _smaller(setup.forecast)
+            forecast = smaller(setup.forecast)
             note("The GPU ran out of memory, so the plan is now smaller.")
         except TorchDynamoException as error:
             if not setup.forecast.plan.compiles_update:
@@ -149,15 +149,15 @@ def _see_through(
         note("\n".join(forecast.lines()))
 
 
-def _smaller(forecast: Forecast) -> Forecast:
+def smaller(forecast: Forecast) -> Forecast:
     planned_bytes = forecast.memory.gpu_bytes
     tighter = replace(forecast.hardware, gpu_budget_bytes=int(planned_bytes * _SHRINK_AFTER_OVERFLOW))
-    smaller = replace(forecast, plan=make_plan(forecast.work, tighter, forecast.placement, forecast.plan.compute))
-    if not smaller.fits or smaller.memory.gpu_bytes >= planned_bytes:
+    reduced = replace(forecast, plan=make_plan(forecast.work, tighter, forecast.placement, forecast.plan.compute))
+    if not reduced.fits or reduced.memory.gpu_bytes >= planned_bytes:
         raise ShoestringError(
             "The GPU ran out of memory, and no smaller plan fits. Free some, or lower --seq-len or --batch-tokens."
         )
-    return smaller
+    return reduced
 
 
 def _uncompiled(forecast: Forecast) -> Forecast:

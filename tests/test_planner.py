@@ -1,0 +1,146 @@
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from runs import assert_same, command, train
+from transformers import GPTJConfig, LlamaConfig
+
+import shoestring
+from shoestring.config.sections import Placement
+from shoestring.engine.engine import Engine
+from shoestring.planning import hardware
+from shoestring.planning.cost import memory
+from shoestring.planning.planner import fits, make_plan
+from shoestring.run import launch
+
+GIB = 2**30
+LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+SHAPES = {
+    "8b": LlamaConfig(
+        hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_attention_heads=32, **LLAMA_3
+    ),
+    "70b": LlamaConfig(
+        hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, num_attention_heads=64, **LLAMA_3
+    ),
+    "gpt-j-6b": GPTJConfig(n_embd=4096, n_layer=28, n_head=16, rotary_dim=64, vocab_size=50400),
+}
+
+
+@pytest.fixture(scope="module")
+def configs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("configs")
+    for name, config in SHAPES.items():
+        config.save_pretrained(folder / name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "billions", "fitting"), [("8b", 8.03, True), ("gpt-j-6b", 6.05, True), ("70b", 70.55, False)]
+)
+def test_what_fits_a_24_gb_card_with_32_gb_of_ram(configs, capsys, name, billions, fitting):
+    status, printed, _ = command(
+        capsys, "plan", configs / name, "--gpu-memory", "23GiB", "--host-memory", "28GiB", "--json"
+    )
+    plan = json.loads(printed)
+    assert (status, plan["fits"], round(plan["parameters"] / 1e9, 2)) == (0, fitting, billions)
+    assert (plan["gpu_bytes"] <= 23 * GIB and plan["host_bytes"] <= 28 * GIB) == fitting
+    assert plan["gpu_bytes"] + plan["host_bytes"] > 4.1 * plan["parameters"]
+
+
+def test_memory_to_spare_goes_to_resident_state_and_less_recomputation(configs):
+    small, card, large = (
+        shoestring.plan(configs / "8b", gpu_memory=f"{gib}GiB", host_memory="64GiB") for gib in (11, 23, 140)
+    )
+    assert small.fits and small.plan.parked_weights
+    assert card.plan.parked_states and not card.plan.parked_weights
+    assert not (large.plan.parked_states or large.plan.parked_inputs or large.plan.recomputed_blocks)
+
+
+def test_a_refusal_names_the_shortfall_and_a_remedy_that_works(configs):
+    budgets = {"gpu_memory": "23GiB", "host_memory": "28GiB"}
+    refusal = shoestring.plan(configs / "8b", precision="exact", **budgets).refusal()
+    assert "more than the 28.0 GiB allowed" in refusal and "--precision compact" in refusal
+    assert "--clip-by block" in shoestring.plan(configs / "8b", clip_by="model", **budgets).refusal()
+
+
+def test_more_memory_never_stops_a_run_from_fitting(configs):
+    forecast, rng = shoestring.plan(configs / "gpt-j-6b", gpu_memory="23GiB"), random.Random(0)
+    outcomes = set()
+    for _ in range(25):
+        work = replace(forecast.work, rows=rng.choice([1, 3, 8, 32]), precision=rng.choice(["compact", "exact"]))
+        machine = replace(
+            forecast.hardware, gpu_budget_bytes=rng.randint(4, 48) * GIB, host_budget_bytes=rng.randint(8, 96) * GIB
+        )
+        plan = make_plan(work, machine, Placement(), "bf16")
+        outcomes.add(fitting := fits(work, plan, machine))
+        if fitting:
+            assert memory(work, plan).gpu_bytes <= machine.gpu_budget_bytes
+            assert plan.micro_rows <= work.rows
+            larger = replace(machine, gpu_budget_bytes=machine.gpu_budget_bytes + 4 * GIB)
+            assert fits(work, make_plan(work, larger, Placement(), "bf16"), larger)
+    assert outcomes == {True, False}
+
+
+def test_a_run_that_cannot_fit_is_refused_before_any_weight_loads(configs, llama, chats, tmp_path):
+    with pytest.raises(shoestring.UserError, match="does not fit"):  # the folder holds no weights to load
+        train(configs / "70b", chats, tmp_path / "run", tokenizer=llama, host_memory="8GiB")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("membership", "top", "names"),
+    [
+        ("0::/pod/job", "", ("memory.max", "memory.current", "inactive_file")),
+        ("4:memory:/pod/job", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
+    ],
+)
+def test_container_limits_count(tmp_path, membership, top, names):
+    (tmp_path / "cgroup").write_text(f"3:cpu:/elsewhere\n{membership}\n")
+    for group, limit in (("pod", 1000), ("pod/job", "max")):
+        folder = tmp_path / top / group
+        folder.mkdir(parents=True)
+        for name, text in {names[0]: limit, names[1]: 700, "memory.stat": f"anon 1\n{names[2]} 200"}.items():
+            (folder / name).write_text(f"{text}\n")
+    assert list(hardware.container_room_bytes(tmp_path / "cgroup", tmp_path)) == [500]
+
+
+def test_a_container_limit_refuses_a_run(llama, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "container_room_bytes", lambda: [-(2**40)])
+    with pytest.raises(shoestring.UserError, match="does not fit"):
+        train(llama, chats, tmp_path / "run")
+
+
+def test_running_out_of_gpu_memory_gives_a_smaller_plan(configs):
+    forecast = shoestring.plan(configs / "8b", gpu_memory="23GiB", host_memory="64GiB")
+    assert launch.smaller(forecast).memory.gpu_bytes < 0.9 * forecast.memory.gpu_bytes
+    with pytest.raises(shoestring.ShoestringError, match="no smaller plan"):
+        for _ in range(30):
+            forecast = launch.smaller(forecast)
+
+
+def test_a_first_step_that_runs_out_of_memory_starts_again_cleanly(llama, chats, tmp_path, monkeypatch, capsys):
+    expected, real_step = train(llama, chats, tmp_path / "expected", holdout=0.2), Engine.step
+
+    def step(engine, *args):
+        outcome = real_step(engine, *args)  # some weights are already updated when it fails
+        if not engine.plan.recomputed_blocks:
+            raise torch.OutOfMemoryError
+        return outcome
+
+    monkeypatch.setattr(Engine, "step", step)
+    monkeypatch.setattr(launch, "smaller", lambda old: replace(old, plan=replace(old.plan, recomputed_blocks=2)))
+    assert_same(train(llama, chats, tmp_path / "run", holdout=0.2), expected)
+    assert "ran out of memory" in capsys.readouterr().err
+
+
+def test_a_machine_with_no_compiler_still_trains(tmp_path, chats, capsys):
+    from tiny import save_tiny_model
+
+    model = save_tiny_model(tmp_path / "model", hidden_size=64)
+    torch.compiler.reset()
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
+        run = train(model, chats, tmp_path / "run", compile="on", device="cpu")
+    assert "Compiling failed" in capsys.readouterr().err
+    assert_same(run, train(model, chats, tmp_path / "plain", device="cpu"))
