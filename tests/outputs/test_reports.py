@@ -1,4 +1,3 @@
-import gzip
 import json
 import re
 import sys
@@ -139,16 +138,18 @@ def test_failing_reports_do_not_stop_training(train, monkeypatch, capsys):
     assert capsys.readouterr().err.count("failed, and the run goes on: broken") == 2
 
 
-def test_the_profile_marks_the_parts_of_a_step_and_counts_their_flops(train, capsys):
+def test_the_profile_marks_the_parts_of_a_step_and_leaves_out_evaluation(train, capsys):
     run = train(profile=True, steps=4, offload="host", eval_every=1, save_every=1)
-    names = [
-        event.get("name") for event in json.loads(gzip.decompress((run / "trace.json.gz").read_bytes()))["traceEvents"]
-    ]
+    names = [event.get("name", "") for event in json.loads((run / "trace.json").read_bytes())["traceEvents"]]
     marks = {"compute: forward", "compute: loss", "compute: backward", "update", "transfer"}
     assert marks <= set(names) and names.count("end of step") == 2
-    table = re.findall(r"^([a-z: ]+?) +[\d,.]+ +(\d+)% +([\d,.e-]+) ", capsys.readouterr().err, re.MULTILINE)
-    assert marks <= {mark for mark, _, _ in table}
-    assert sum(int(share) for _, share, _ in table) == pytest.approx(100, abs=3)
-    # Evaluations between the steps are left out, or forward would count for more than half of backward.
-    flops = {mark: float(gflop) for mark, _, gflop in table}
-    assert flops["compute: backward"] == pytest.approx(2 * (flops["compute: forward"] + flops["compute: loss"]), 0.05)
+    assert not [name for name in names if name.startswith("aten::")]  # they would fill the memory of a real run
+    printed = capsys.readouterr().err
+    shares = dict(re.findall(r"^([a-z: ]+?) +[\d,.]+ +(\d+)%$", printed, re.MULTILINE))
+    assert marks <= shares.keys() and sum(map(int, shares.values())) == pytest.approx(100, abs=3)
+    assert re.search(r"^backward +[\d.]+ +[\d.]+$", printed, re.MULTILINE)
+
+
+def test_a_run_too_short_to_profile_says_so_and_stops_tracing(train, capsys):
+    train(profile=True, steps=1)
+    assert "at least two steps" in capsys.readouterr().err and not torch.autograd._profiler_enabled()

@@ -12,7 +12,7 @@ class Reporting(Section):
 
     tensorboard: bool = setting(False, "Also log to TensorBoard, in RUN/tensorboard.")
     wandb: str | None = setting(None, "Also log to this Weights & Biases project. Uploads settings and samples.")
-    profile: bool = setting(False, "Trace two steps to RUN/trace.json.gz, and print where the time and FLOPs go.")
+    profile: bool = setting(False, "Trace two steps to RUN/trace.json, and print where the time and FLOPs go.")
 
 
 class Sampling(Section):

@@ -1,18 +1,25 @@
-"""A Chrome trace of two steps, and a table of where their time and FLOPs go."""
+"""A Chrome trace of two steps, and a table of where their time and FLOPs go.
+
+It records the engine's marks and the GPU's kernels. `torch.profiler.profile` cannot leave out the operators, of which
+a step has so many that recording them runs a 135M model out of memory, so this drives the tracer beneath it.
+"""
 
 import os
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch._C._profiler import RecordScope
+from torch.autograd import DeviceType, _disable_profiler, _enable_profiler, _prepare_profiler, profiler
 
 from shoestring.report.page import figure
 from shoestring.terminal import note
 
-_MARKS = ("compute: forward", "compute: loss", "compute: backward", "update", "transfer", "communication")
+_FORWARD, _BACKWARD = ("compute: forward", "compute: loss"), ("compute: backward",)
+_MARKS = (*_FORWARD, *_BACKWARD, "update", "transfer", "communication")
 _STEP_END, _UNMARKED = "end of step", "other"
 _TRACED_STEPS = 2
 
@@ -23,75 +30,79 @@ class Profiler:
     def __init__(self, trace_file: Path) -> None:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the tracer prints its own start and stop
         self._trace_file = trace_file
-        self._profile: profile | None = None
-        self._step_seconds: list[float] = []
-        self._done = False
+        self._steps: list[Mapping[str, Any]] = []
+        self._tracing = self._done = False
 
-    def end_step(self, seconds: float) -> None:
-        if self._done:
-            return
-        if self._profile is None:
-            on_gpu = [ProfilerActivity.CUDA] if torch.cuda.is_initialized() else []
-            self._profile = profile(activities=[ProfilerActivity.CPU, *on_gpu], with_flops=True, acc_events=True)
-            self._profile.start()
-            return
-        with record_function(_STEP_END):
-            self._step_seconds.append(seconds)
-        if len(self._step_seconds) == _TRACED_STEPS:
-            self.close()
+    def end_step(self, line: Mapping[str, Any]) -> None:
+        if self._tracing:
+            with profiler.record_function(_STEP_END):
+                self._steps.append(line)
+            if len(self._steps) == _TRACED_STEPS:
+                self.close()
+        elif not self._done:
+            wanted = profiler.profile(use_kineto=True, use_device="cuda" if line["gpu_bytes"] else None)
+            _prepare_profiler(wanted.config(), wanted.kineto_activities)
+            _enable_profiler(wanted.config(), wanted.kineto_activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+            self._tracing = True
 
     def close(self) -> None:
         if self._done:
             return
-        traced, self._profile, self._done = self._profile, None, True
-        if traced:
-            traced.stop()
-        if not (traced and self._step_seconds):
+        was_tracing, self._tracing, self._done = self._tracing, False, True
+        if was_tracing and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        trace: Any = _disable_profiler() if was_tracing else None
+        if not self._steps:
             note("No profile was taken: it needs at least two steps.")
             return
-        traced.export_chrome_trace(str(self._trace_file))
-        note("\n".join(_table(list(traced.events() or ()), self._step_seconds)))
+        note("\n".join(_table(trace.events(), self._steps)))
+        trace.save(str(self._trace_file))
         note(f"Open {self._trace_file} in Perfetto or chrome://tracing.")
 
 
-def _table(events: list[Any], step_seconds: list[float]) -> list[str]:
-    events = [event for event in events if event.device_type == torch.autograd.DeviceType.CPU]
-    times, marks = _timeline(events, step_seconds)
-    seconds, gpu_seconds, flops = (defaultdict[str | None, float](float) for _ in range(3))
-    for mark, start, stop in zip(marks, times, times[1:], strict=False):
-        seconds[mark] += (stop - start) / 1e6
-    # By the time of the call, because on a GPU backward's operations belong to another thread than its mark.
+def _table(events: list[Any], steps: list[Mapping[str, Any]]) -> Iterator[str]:
+    on_host = [event for event in events if event.device_type() == DeviceType.CPU]
+    times_ns, marks = _timeline(on_host, [step["seconds"] for step in steps])
+    ms, gpu_ms = (defaultdict[str | None, float](float) for _ in range(2))  # of the mean step
+    for mark, start, stop in zip(marks, times_ns, times_ns[1:], strict=False):
+        ms[mark] += (stop - start) / 1e6 / len(steps)
+    # A kernel goes by the time of its launch, because backward's are launched from another thread than its mark.
+    launches = {event.correlation_id(): event.start_ns() for event in on_host if not event.is_user_annotation()}
     for event in events:
-        mark = marks[bisect_right(times, event.time_range.start) - 1]
-        flops[mark] += event.flops or 0
-        gpu_seconds[mark] += sum(kernel.duration for kernel in event.kernels) / 1e6
-    on_gpu, count = any(gpu_seconds.values()), len(step_seconds)
-    lines = [
-        f"{'Profile, a step':20}{'ms':>10}{'share':>8}{'GPU ms' * on_gpu:>{10 * on_gpu}}{'GFLOP':>12}{'GFLOP/s':>12}"
-    ]
-    for mark in (mark for mark in (*_MARKS, _UNMARKED) if seconds[mark]):
-        gpu = f"{gpu_seconds[mark] / count * 1e3:10,.1f}" if on_gpu else ""
-        lines.append(
-            f"{mark:20}{seconds[mark] / count * 1e3:10,.1f}{seconds[mark] / sum(step_seconds):8.0%}{gpu}"
-            f"{figure(flops[mark] / count / 1e9):>12}{flops[mark] / (gpu_seconds[mark] or seconds[mark]) / 1e9:12,.1f}"
-        )
-    return lines
+        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
+            mark = marks[bisect_right(times_ns, launches.get(event.correlation_id(), 0)) - 1]
+            gpu_ms[mark] += event.duration_ns() / 1e6 / len(steps)
+    on_gpu, step_ms = bool(gpu_ms), 1e3 * sum(step["seconds"] for step in steps) / len(steps)
+    yield f"{'Profile of a step':20}{'ms':>10}{'share':>8}" + f"{'GPU ms':>10}" * on_gpu
+    for mark in (*_MARKS, _UNMARKED):
+        if ms[mark]:
+            yield f"{mark:20}{ms[mark]:10,.1f}{ms[mark] / step_ms:8.0%}" + f"{gpu_ms[mark]:10,.1f}" * on_gpu
+    gflop = sum(step["flops"] * step["seconds"] for step in steps) / len(steps) / 1e9
+    spent = gpu_ms if on_gpu else ms
+    yield f"{'':20}{'GFLOP':>10}{'GFLOP/s':>12}"
+    for name, share, part_ms in (
+        ("forward and loss", 1 / 3, sum(spent[mark] for mark in _FORWARD)),
+        ("backward", 2 / 3, sum(spent[mark] for mark in _BACKWARD)),
+        ("whole step", 1, step_ms),
+    ):
+        if part_ms:
+            yield f"{name:20}{figure(share * gflop):>10}{figure(1e3 * share * gflop / part_ms):>12}"
 
 
-def _timeline(events: list[Any], step_seconds: list[float]) -> tuple[list[float], list[str | None]]:
-    """The innermost mark from each time on, in microseconds. It is None between steps, where evaluations run."""
-    ends = sorted(event.time_range.start for event in events if event.name == _STEP_END)
-    spans = [(end - seconds * 1e6, end, _UNMARKED) for end, seconds in zip(ends, step_seconds, strict=True)]
-    spans += [(event.time_range.start, event.time_range.end, event.name) for event in events if event.name in _MARKS]
+def _timeline(events: list[Any], step_seconds: list[float]) -> tuple[list[int], list[str | None]]:
+    """The innermost mark from each nanosecond on. It is None between steps, where evaluations run."""
+    ends = sorted(event.start_ns() for event in events if event.name() == _STEP_END)
+    spans = [(end - int(seconds * 1e9), end, _UNMARKED) for end, seconds in zip(ends, step_seconds, strict=True)]
+    spans += [(event.start_ns(), event.end_ns(), event.name()) for event in events if event.name() in _MARKS]
     edges = sorted(edge for start, stop, name in spans for edge in ((start, False, name), (stop, True, name)))
-    times: list[float] = [-float("inf")]
+    times_ns = [0]
     marks: list[str | None] = [None]
     entered: list[str] = []
-    for time, leaves, name in edges:
+    for time_ns, leaves, name in edges:
         if leaves:
             entered.remove(name)
         else:
             entered.append(name)
-        times.append(time)
+        times_ns.append(time_ns)
         marks.append(entered[-1] if _UNMARKED in entered else None)
-    return times, marks
+    return times_ns, marks

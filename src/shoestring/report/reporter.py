@@ -41,7 +41,7 @@ class Reporter:
         self._history = History()
         self._predictions: Sequence[Prediction] = ()
         self._trackers: dict[str, TensorBoard | WandB] = {}
-        self._profiler = Profiler(folder.path / "trace.json.gz") if reporting.profile else None
+        self._profiler = Profiler(folder.path / "trace.json") if reporting.profile else None
         self._failed: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -72,7 +72,7 @@ class Reporter:
         """Takes each line that is written to metrics.jsonl."""
         if self._profiler and "seconds" in line:
             with self._forgiven("The profile"):
-                self._profiler.end_step(line["seconds"])
+                self._profiler.end_step(line)
         figures = {name: value for name, value in line.items() if value is not None and math.isfinite(value)}
         with self._forgiven("The report"):
             self._history.add(figures)
