@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torch import nn
 from transformers import PreTrainedModel
 
+from shoestring.models.chunked import ChunkedForCausalLM
+
 
 @dataclass(frozen=True)
 class Anatomy:
@@ -19,6 +21,9 @@ class Anatomy:
     # What a block keeps for backward, for each value that enters or leaves one of its matrices.
     saved_bytes_fp32: float = 8.0
     saved_bytes_half: float = 5.0
+    # In a chunked model `entry` is the large half's, and `blocks`, `tuple_length` and `head` are the small half's.
+    bridge: frozenset[str] = frozenset()  # the large half's last norm, the projection and the small half's entry
+    guide_tuple_length: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,8 @@ class Layout:
 
 
 def find_blocks(model: PreTrainedModel) -> str | None:
+    if isinstance(model, ChunkedForCausalLM):
+        return find_blocks(model.large) and find_blocks(model.small)
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     sizes = {
         path: sum(weight.numel() for weight in module.parameters())
@@ -49,7 +56,19 @@ def find_blocks(model: PreTrainedModel) -> str | None:
 
 
 def block_modules(model: PreTrainedModel, path: str | None) -> list[nn.Module]:
+    """A chunked model's row is its large blocks, the projection for the bridge, and its small blocks."""
+    if path and isinstance(model, ChunkedForCausalLM):
+        large = block_modules(model.large, find_blocks(model.large))
+        return [*large, model.projection, *block_modules(model.small, path)]
     return list(model.get_submodule(path)) if path else []
+
+
+def token_shares(model: PreTrainedModel, path: str | None) -> list[float]:
+    """For each of `block_modules`, the hidden states that it computes for one token."""
+    blocks = block_modules(model, path)
+    if not isinstance(model, ChunkedForCausalLM):
+        return [1.0] * len(blocks)
+    return [1 / model.config.chunk_tokens + (index > blocks.index(model.projection)) for index in range(len(blocks))]
 
 
 def weight_names(model: PreTrainedModel, *modules: nn.Module) -> list[tuple[str, ...]]:
@@ -63,6 +82,9 @@ def lay_out(model: PreTrainedModel, anatomy: Anatomy) -> Layout:
     tokens, logits, *blocks = weight_names(
         model, model.get_input_embeddings(), model.get_output_embeddings(), *block_modules(model, anatomy.blocks)
     )
+    if anatomy.bridge:
+        bridge = block_modules(model, anatomy.blocks).index(model.projection)
+        blocks[bridge] = tuple(sorted(anatomy.bridge))
     owned: set[str] = set()
     units = []
     for names in (entry, *blocks, head):
@@ -73,7 +95,20 @@ def lay_out(model: PreTrainedModel, anatomy: Anatomy) -> Layout:
         return Layout(
             tuple(units), (Stage(everything, everything, tuple(range(len(units)))), Stage(everything, logits, ()))
         )
-    # The head is reached through the model's own forward, which also touches the entry's small tables.
-    borrowed = tuple(name for name in entry if name not in tokens and name not in head)
-    stages = [Stage(names, names, (index,)) for index, names in enumerate((entry, *blocks))]
-    return Layout(tuple(units), (*stages, Stage(head + borrowed, head, (len(units) - 1,))))
+    # What follows the blocks is reached through the model's own forward, which also touches the entry's small tables.
+    borrowed = {len(units) - 1: tuple(name for name in entry if name not in tokens)}
+    if anatomy.bridge:
+        (guide_tokens,) = weight_names(model, model.large.get_input_embeddings())
+        small = tuple(name for name in blocks[bridge] if name.startswith("small.") and name not in tokens)
+        large = tuple(name for name in entry if name not in guide_tokens)
+        borrowed = {0: small, bridge + 1: large, len(units) - 1: small}
+    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    stages = (
+        Stage(
+            tuple(dict.fromkeys(names + borrowed.get(index, ()))),
+            tuple(name for name in names if name not in frozen),
+            (index,),
+        )
+        for index, names in enumerate((entry, *blocks, head))
+    )
+    return Layout(tuple(units), tuple(stages))

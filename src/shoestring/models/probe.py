@@ -6,7 +6,7 @@ A model whose blocks share state still gives the right loss when split, so it is
 import math
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import torch
@@ -15,13 +15,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from shoestring.errors import UserError
 from shoestring.models.build import from_config, skeleton
+from shoestring.models.chunked import ChunkedForCausalLM
+from shoestring.models.chunked.slots import Row
 from shoestring.models.layout import Anatomy, block_modules, find_blocks, weight_names
+from shoestring.models.routing import Routing
 from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, shrunken
 from shoestring.models.source import Source, loading
 from shoestring.models.stack import MicroBatch, Stack, summed_loss
 
 _MOST_PARAMETERS = 100_000_000
 _ROWS, _TOKENS, _FIRST_DOCUMENT_TOKENS = 2, 12, 5
+_CHUNK_TOKENS = 3
 
 Gradients = dict[str, Tensor]
 
@@ -39,6 +43,8 @@ def examine(source: Source) -> Anatomy:
         if real.get_output_embeddings() is None:
             raise UserError(f"{source.name} has no output layer that predicts tokens.")
         ids = torch.randint(FIRST_PLAIN_TOKEN, VOCABULARY, (_ROWS, _TOKENS))
+        if isinstance(real, ChunkedForCausalLM):
+            return _examine_chunked(source, real, ids)
         for config in shrunken(source.config):
             if (model := _narrow_model(config, real, ids)) is not None:
                 return _examine(model, ids, source.name)
@@ -92,6 +98,34 @@ def _examine(model: PreTrainedModel, ids: Tensor, name: str) -> Anatomy:
     )
 
 
+def _examine_chunked(source: Source, real: ChunkedForCausalLM, ids: Tensor) -> Anatomy:
+    """It is split or refused, and never packed: chunks are counted from the start of a row."""
+    if source.guide and any(Routing(half, source.settings.router_loss).weight for half in (real.large, real.small)):
+        raise UserError("A chunked model cannot balance a mixture of experts. To train without, add --router-loss 0.")
+    for config in shrunken(source.config):
+        config.update({"chunk_tokens": _CHUNK_TOKENS, "guide_loss": "tokens", "frozen": []})
+        for window in ("sliding_window", "window_size", "attention_chunk_size"):  # so that a short row outgrows it
+            if getattr(config.get_text_config(), window, None):
+                setattr(config.get_text_config(), window, 2 * _CHUNK_TOKENS)
+        with suppress(Exception):
+            if (model := _narrow_model(config, real, ids)) and _is_causal(model, ids) and _obeys_masks(model, ids):
+                stack = Stack(model, replace(_dissect(model, ids), splits=True))
+                if _agree(_staged_gradients(stack, ids), _own_gradients(stack, ids)):
+                    return _measured(model, stack.anatomy, ids)
+    raise UserError(
+        f"A {real.config.large.model_type} model cannot guide a {real.config.small.model_type} model. Both must be "
+        "causal and run block by block, and the small one must follow position ids and an attention mask."
+    )
+
+
+def _obeys_masks(model: ChunkedForCausalLM, ids: Tensor) -> bool:
+    """With its slots hidden, the small half must give what it gives alone. ALiBi and recurrent layers do not."""
+    row, tokens = Row.of(_CHUNK_TOKENS, 0, ids.shape[1], ids.device), model.get_input_embeddings()(ids)
+    inputs = row.arguments(model.config.small, tokens.dtype, hide_slots=True)
+    woven = model.small(inputs_embeds=row.weave(tokens, torch.randn_like(tokens)), **inputs, use_cache=False)
+    return _close(woven.logits[:, row.token_places], model.small(input_ids=ids, use_cache=False).logits)
+
+
 def _is_causal(model: PreTrainedModel, ids: Tensor) -> bool:
     same_start = torch.stack([ids[0], torch.cat([ids[0, :_FIRST_DOCUMENT_TOKENS], ids[1, _FIRST_DOCUMENT_TOKENS:]])])
     with torch.no_grad():
@@ -119,14 +153,22 @@ def _dissect(model: PreTrainedModel, ids: Tensor) -> Anatomy:
         results.append(result)
         return result.detach() if isinstance(result, Tensor) else (result[0].detach(), *result[1:])
 
-    with blocks[-1].register_forward_hook(cut):
+    ends = [blocks[blocks.index(model.projection) - 1]] if isinstance(model, ChunkedForCausalLM) else []
+    with ExitStack() as hooks:
+        for block in (*ends, blocks[-1]):
+            hooks.enter_context(block.register_forward_hook(cut))
         logits = model(input_ids=ids, use_cache=False).logits
     if not results:
         return anatomy
-    last, tuple_length = (results[-1], 0) if isinstance(results[-1], Tensor) else (results[-1][0], len(results[-1]))
+    results = [*results[: len(ends)], results[-1]]
+    outputs = [result if isinstance(result, Tensor) else result[0] for result in results]
+    lengths = [0 if isinstance(result, Tensor) else len(result) for result in results]
     outer = anatomy.entry | anatomy.head
-    entry, head = (frozenset(_gradients(model, [output.sum()], outer)) for output in (last, logits))
-    return Anatomy(anatomy.blocks, entry, head, tuple_length)
+    entry, *bridge, head = (frozenset(_gradients(model, [output.sum()], outer)) for output in (*outputs, logits))
+    plain = Anatomy(anatomy.blocks, entry, head, lengths[-1])
+    if not ends:
+        return plain
+    return replace(plain, bridge=bridge[0].union(*weight_names(model, model.projection)), guide_tuple_length=lengths[0])
 
 
 def _gradients(model: PreTrainedModel, outputs: list[Tensor], names: Iterable[str], retain: bool = True) -> Gradients:
@@ -155,6 +197,8 @@ def _staged_gradients(stack: Stack, ids: Tensor) -> Gradients:
         tape.append(([entering], hidden, routed))
     entering = hidden.detach().requires_grad_()
     tape.append(([entering], summed_loss(stack.logits(entering.flatten(0, 1)), micro.targets), []))
+    if not stack.routing.weight:  # other side outputs are only reported
+        tape = [(inputs, output, []) for inputs, output, _ in tape]
     router_grads: list[Tensor] = []
     if logits := [each.detach().requires_grad_() for *_, routed in tape for each in routed]:
         router_grads += torch.autograd.grad(stack.routing.loss(logits, micro.real) * ids.numel(), logits)

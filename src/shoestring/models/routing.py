@@ -19,7 +19,7 @@ class Routing:
         self._routers: set[nn.Module] = {
             module
             for path, module in model.named_modules()
-            if isinstance(kind, type) and isinstance(module, kind) and place in path
+            if isinstance(kind, type) and issubclass(type(module), kind) and place in path
         }
         wanted = getattr(text, "router_aux_loss_coef", 0.0) if weight is None else weight
         self.weight: float = wanted if wanted and self._formula and self._routers and self._chosen_experts else 0.0

@@ -4,8 +4,7 @@ The model's own forward runs with its blocks replaced by stand-ins. Going in, th
 Coming out, they hand back a few hidden states, and the model applies its own norm, head, scale and soft cap.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +16,7 @@ from transformers import PreTrainedModel
 
 from shoestring.models.layout import Anatomy, block_modules, lay_out
 from shoestring.models.routing import Routing
+from shoestring.models.standins import Arguments, Blocks, standing_in
 
 
 @dataclass
@@ -26,11 +26,7 @@ class MicroBatch:
     real: Tensor  # false on padding
     scored: Tensor  # indices into the flattened rows
     targets: Tensor  # one for each of those
-    block_arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
-
-
-class _LastBlockReached(Exception):
-    pass
+    block_arguments: list[Arguments] = field(default_factory=list)
 
 
 def run_block(block: nn.Module, hidden: Tensor, args: Sequence[Any], kwargs: dict[str, Any], recompute: bool) -> Tensor:
@@ -48,12 +44,17 @@ def summed_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -
 class Stack:
     """A model that cannot be split has two stages: all of it up to the head's input, and the head."""
 
+    def __new__(cls, model: PreTrainedModel, anatomy: Anatomy, router_loss: float | None = None) -> "Stack":
+        from shoestring.models.chunked.stack import ChunkedStack  # which builds on this class
+
+        return super().__new__(ChunkedStack if anatomy.bridge else cls)
+
     def __init__(self, model: PreTrainedModel, anatomy: Anatomy, router_loss: float | None = None) -> None:
         self.model, self.anatomy = model, anatomy
         self.layout = lay_out(model, anatomy)
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
         self.routing = Routing(model, router_loss)
-        self._blocks = block_modules(model, anatomy.blocks) if anatomy.splits else []
+        self.blocks = Blocks(block_modules(model, anatomy.blocks) if anatomy.splits else [], anatomy.tuple_length)
         self._token_table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         if isinstance(self._token_table, nn.Embedding) and anatomy.splits:
             # Only the rows that were read: no second table, and frequent tokens are not summed in bf16.
@@ -70,40 +71,30 @@ class Stack:
     def enter(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
         """The first stage: its hidden states, and the logits of any routers in it."""
         inputs = {"input_ids": micro.ids} | ({} if micro.positions is None else {"position_ids": micro.positions})
+        if self.blocks.modules:
+            hidden, micro.block_arguments[:] = self.blocks.approach(lambda: self._call_model(**inputs))
+            return hidden, []
         seen: list[Tensor] = []
-        if not self._blocks:
 
-            def intercept(_head: nn.Module, args: tuple[Tensor]) -> Tensor:
-                seen.append(args[0])
-                return args[0][:1, :1]
+        def intercept(_head: nn.Module, args: tuple[Tensor]) -> Tensor:
+            seen.append(args[0])
+            return args[0][:1, :1]
 
-            with self._head.register_forward_pre_hook(intercept), self.routing.recording(self.model) as routed:
-                self._call_model(**inputs)
-            return seen[0], routed
-
-        def record(hidden_states: Tensor, *args: Any, **kwargs: Any) -> object:
-            seen.append(hidden_states)
-            micro.block_arguments.append((args, kwargs))
-            if len(seen) == len(self._blocks):
-                raise _LastBlockReached
-            return self._as_block_result(hidden_states)
-
-        micro.block_arguments.clear()
-        with _standing_in(self._blocks, record), suppress(_LastBlockReached):
+        with self._head.register_forward_pre_hook(intercept), self.routing.recording(self.model) as routed:
             self._call_model(**inputs)
-        return seen[0], []
+        return seen[0], routed
 
     def block(
         self, index: int, hidden: Tensor, micro: MicroBatch, recompute: bool, run: Callable[..., Tensor] = run_block
     ) -> tuple[Tensor, list[Tensor]]:
-        block = self._blocks[index]
+        block = self.blocks.modules[index]
         with self.routing.recording(block) as routed:
             return run(block, hidden, *micro.block_arguments[index], recompute), routed
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The last stage, for any selection of tokens: (tokens, width) to (tokens, vocabulary)."""
         token = hidden.new_zeros((1, 1), dtype=torch.long)
-        if not self._blocks:
+        if not self.blocks.modules:
             wants_gradient = torch.is_grad_enabled()
 
             def substitute(_head: nn.Module, _args: object) -> Tensor:
@@ -116,8 +107,8 @@ class Stack:
         # A ready-made mask spares transformers a check that would wait for the device.
         mask = hidden.new_zeros((1, 1, 1, 1)) if self.model.is_backend_compatible() else None
         with (
-            _standing_in([self._token_table], lambda ids: table.new_zeros((*ids.shape, table.shape[1]))),
-            _standing_in(self._blocks, lambda *_, **__: self._as_block_result(hidden[None])),
+            standing_in([self._token_table], lambda ids: table.new_zeros((*ids.shape, table.shape[1]))),
+            self.blocks.giving(hidden[None]),
         ):
             return self._call_model(input_ids=token, attention_mask=mask).logits.flatten(0, -2)
 
@@ -136,21 +127,3 @@ class Stack:
         # With a cache, transformers would not look for document boundaries in the positions.
         quiet = {"output_router_logits": False} if getattr(self.model.config, "output_router_logits", False) else {}
         return self.model(**inputs, **quiet, use_cache=False, return_dict=True)
-
-    def _as_block_result(self, hidden: Tensor) -> object:
-        length = self.anatomy.tuple_length
-        return (hidden, *[None] * (length - 1)) if length else hidden
-
-
-@contextmanager
-def _standing_in(modules: Sequence[nn.Module], forward: Callable[..., object]) -> Iterator[None]:
-    own = [vars(module).get("forward") for module in modules]
-    try:
-        for module in modules:
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, previous in zip(modules, own, strict=True):
-            vars(module).pop("forward", None)
-            if previous is not None:
-                vars(module)["forward"] = previous

@@ -1,0 +1,82 @@
+"""The chunked model as a row of stages: the large blocks, a bridge, and the small blocks."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shoestring.models.chunked.model import ChunkedForCausalLM
+from shoestring.models.chunked.slots import Row
+from shoestring.models.layout import Anatomy
+from shoestring.models.stack import MicroBatch, Stack, run_block
+from shoestring.models.standins import Blocks
+
+
+class ChunkedStack(Stack):
+    """Hidden states are one a chunk up to the bridge, then one a token or slot, and at the end one a token.
+
+    Under the mse loss the bridge gives each token's loss instead, and the small blocks only hand it on.
+    """
+
+    def __init__(self, model: ChunkedForCausalLM, anatomy: Anatomy, router_loss: float | None = None) -> None:
+        super().__init__(model, anatomy, router_loss)
+        row = self.blocks.modules
+        self._large = Blocks(row[: row.index(model.projection)], anatomy.guide_tuple_length)
+        self._small = Stack(model.small, Anatomy(anatomy.blocks, frozenset(), frozenset(), anatomy.tuple_length, True))
+        if isinstance(table := model.large.get_input_embeddings(), nn.Embedding):
+            table.sparse = True
+
+    def enter(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
+        assert micro.positions is None, "chunks would span documents"
+        chunks = self.model.chunks(micro.ids, micro.real)
+        hidden, large = self._large.approach(lambda: self.model.large(inputs_embeds=chunks, use_cache=False))
+        row = self._row(micro)
+        blank = chunks.new_zeros((len(chunks), len(row.positions), self.model.projection.out_features))
+        inputs = row.arguments(self.model.config.small, chunks.dtype) | {"use_cache": False}
+        _, small = self._small.blocks.approach(lambda: self.model.small(inputs_embeds=blank, **inputs))
+        # A copy, since `hidden` may be the very same memory and the engine may park it.
+        micro.block_arguments[:] = [*large, ((chunks.detach().clone(),), inputs), *small]
+        return hidden, []
+
+    def block(
+        self, index: int, hidden: Tensor, micro: MicroBatch, recompute: bool, run: Callable[..., Tensor] = run_block
+    ) -> tuple[Tensor, list[Tensor]]:
+        bridge = len(self._large.modules)
+        if index == bridge:
+            return self._bridge(hidden, micro)
+        if index > bridge and self._predicts_chunks:
+            return hidden.clone(), []  # the engine may park its input
+        hidden, _ = super().block(index, hidden, micro, recompute, run)
+        is_last = index == len(self.blocks.modules) - 1
+        return hidden.index_select(1, self._row(micro).token_places) if is_last else hidden, []
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._small.logits(hidden)
+
+    def loss(self, hidden: Tensor, targets: Tensor, summed: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        return hidden.sum() if self._predicts_chunks else super().loss(hidden, targets, summed)
+
+    def side_loss(self, side_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
+        return {"l2_distance": side_outputs[0], "loss": 0 * side_outputs[0]}
+
+    @property
+    def _predicts_chunks(self) -> bool:
+        return self.model.training and self.model.config.guide_loss == "mse"
+
+    def _row(self, micro: MicroBatch) -> Row:
+        return Row.of(self.model.config.chunk_tokens, 0, micro.ids.shape[1], micro.ids.device)
+
+    def _bridge(self, hidden: Tensor, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
+        model, size = self.model, self.model.config.chunk_tokens
+        (chunks,), inputs = micro.block_arguments[len(self._large.modules)]
+        with self._large.giving(hidden):
+            guidance = model.large(inputs_embeds=chunks, use_cache=False).last_hidden_state[:, :-1]
+        errors = (guidance.float() - chunks[:, 1:].float()).square().mean(-1)
+        is_real = micro.real[:, size::size]
+        distance = (errors * is_real).sum() / is_real.sum().clamp_min(1)
+        if self._predicts_chunks:
+            # A position is charged for the chunk of the token after it. Nothing predicts the first chunk.
+            chunk_of_target = torch.arange(1, micro.ids.shape[1] + 1, device=hidden.device) // size
+            return nn.functional.pad(errors, (1, 1)).index_select(1, chunk_of_target)[..., None], [distance]
+        woven = self._row(micro).weave(model.get_input_embeddings()(micro.ids), model.projection(guidance))
+        return self._small.blocks.approach(lambda: model.small(inputs_embeds=woven, **inputs))[0], [distance]
