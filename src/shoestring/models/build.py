@@ -2,7 +2,6 @@
 
 import copy
 import json
-import pickle
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +13,11 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 from transformers.utils import cached_file
 
 from shoestring.errors import UserError
+from shoestring.models import formats
 from shoestring.models.attention import choose_attention
 from shoestring.models.chunked import ChunkedForCausalLM
+from shoestring.models.formats.files import load_torch_file
+from shoestring.models.h3 import published
 from shoestring.models.source import Source, loading
 
 _EMBEDDING_ROW_MULTIPLE = 64  # matrix products are slow on odd sizes
@@ -23,7 +25,7 @@ _EMBEDDING_ROW_MULTIPLE = 64  # matrix products are slow on odd sizes
 
 def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     # A config of a remote class exists only if the user has already trusted its code.
-    remote = not type(config).__module__.startswith("transformers.")
+    remote = not type(config).__module__.startswith(("transformers.", "shoestring."))
     model = AutoModelForCausalLM.from_config(_for_training(config), dtype=dtype, trust_remote_code=remote)
     choose_attention(model)
     return model
@@ -44,7 +46,8 @@ def load_model(source: Source, dtype: torch.dtype, vocabulary: int = 0, seed: in
         model = from_config(source.config, dtype) if source.settings.from_scratch else _pretrained(source, dtype)
         _grow_embeddings(model, vocabulary)
         with suppress(OSError):  # the file is optional
-            model.generation_config = GenerationConfig.from_pretrained(source.name, revision=source.revision)
+            if source.home:
+                model.generation_config = GenerationConfig.from_pretrained(source.home, revision=source.revision)
     return model
 
 
@@ -60,12 +63,12 @@ def _pretrained(source: Source, dtype: torch.dtype) -> PreTrainedModel:
     if source.guide:
         halves = source.guide, replace(source, config=source.config.small, guide=None)
         return ChunkedForCausalLM(_for_training(source.config), *(_pretrained(half, dtype) for half in halves))
+    blank = skeleton(source.config)
     # Given a folder, transformers maps its files, and every page then counts as a second copy until the last is read.
-    tensors = {name: tensor for path in _weight_files(source) for name, tensor in _open_lazily(path).items()}
-    model, report = type(skeleton(source.config)).from_pretrained(
+    model, report = type(blank).from_pretrained(
         None,
         config=_for_training(source.config),
-        state_dict=tensors,
+        state_dict=_tensors(source, blank),
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
@@ -76,8 +79,20 @@ def _pretrained(source: Source, dtype: torch.dtype) -> PreTrainedModel:
             f"The weights of {source.name} do not match its config: {len(unfilled)} tensors, such as {unfilled[0]}, "
             "are missing or have another shape. For random weights, add --from-scratch."
         )
+    # These come without a config, so what is left over shows that the one in use is another model's.
+    if (source.files or source.h3_file) and (unused := sorted(report["unexpected_keys"])):
+        raise UserError(f"{source.name} holds {len(unused)} tensors that its config has no place for: {unused[0]}.")
     choose_attention(model)
     return model
+
+
+def _tensors(source: Source, blank: PreTrainedModel) -> dict[str, Any]:
+    if source.files:
+        return formats.read(source.files, blank)
+    if file := source.h3_file:
+        is_local = Path(source.name).exists()
+        return published.read(Path(file if is_local else cached_file(source.name, file, revision=source.revision)))
+    return {name: tensor for path in _weight_files(source) for name, tensor in _open_lazily(path).items()}
 
 
 def _weight_files(source: Source) -> list[Path]:
@@ -94,13 +109,11 @@ def _weight_files(source: Source) -> list[Path]:
 
 
 def _open_lazily(path: Path) -> dict[str, Any]:
+    if path.suffix != ".safetensors":
+        return load_torch_file(path, path, mmap=True)
     try:
-        if path.suffix != ".safetensors":
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         file = safe_open(path, framework="pt", backend="pread")
         return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    except pickle.UnpicklingError as error:
-        raise UserError(f"{path} holds more than tensors, and loading it would run code.") from error
     except (SafetensorError, RuntimeError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
 

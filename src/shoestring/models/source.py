@@ -1,5 +1,6 @@
 """Finding a model and reading all of it but the weights."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,18 +15,25 @@ from transformers.utils import cached_file
 from shoestring.config.sections import ModelSettings
 from shoestring.errors import UserError
 from shoestring.models.chunked.config import as_asked, join
+from shoestring.models.formats import format_of
+from shoestring.models.formats.files import ARCHIVE_ENDINGS, Files
+from shoestring.models.h3 import config as h3
+from shoestring.models.h3 import published
 from shoestring.run_folder import MANIFEST, RunFolder
 
 
 @dataclass(frozen=True)
 class Source:
-    """A Hub id or a folder, with the config that it will be built from."""
+    """A Hub id or a local path, with the config that it will be built from."""
 
     name: str
     config: PreTrainedConfig
     settings: ModelSettings
     revision: str | None = None  # the Hub commit, so that every file comes from the same one
     guide: "Source | None" = None  # the large half of a new chunked model; `name` is then the small half's
+    home: str | None = None  # where its tokenizer and generation settings are; H3's sizes and checkpoints have none
+    files: Files | None = None  # of a `split` or `layers` checkpoint
+    h3_file: str | None = None  # of a checkpoint in H3's published layout
 
     @property
     def context_tokens(self) -> int | None:
@@ -50,24 +58,76 @@ def _find_one(name: str | None, settings: ModelSettings) -> Source:
     if not name:
         raise UserError("Name a model: a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     name = _folder_or_id(name, settings.checkpoint)
-    origin = _folder_or_id(settings.architecture) if settings.architecture else name
+    _refuse_tensorflow(name)
+    files, h3_file, is_local = _torch_files(Path(name)), published.file_of(name), Path(name).exists()
+    base = _folder_or_id(settings.architecture) if settings.architecture else None
+    if h3_file or (not is_local and h3.named(name)):
+        return _find_h3(Source(name, None, settings, settings.revision, h3_file=h3_file), base)
+    home = str(files.folder) if files else name
+    if files and not files.has("config.json"):
+        if not base:
+            raise UserError(f"{name} has no config. Name its base model, as in --architecture EleutherAI/gpt-j-6b.")
+        home = base
+    source = Source(name, _read_config(base or home, settings, not base), settings, home=home, files=files)
+    if is_local:
+        return source
+    with loading("model", name):
+        return replace(source, revision=Path(cached_file(name, "config.json", revision=settings.revision)).parent.name)
+
+
+def _read_config(origin: str, settings: ModelSettings, is_the_model: bool) -> PreTrainedConfig:
+    if not Path(origin).exists() and (config := h3.named(origin)):
+        return config
     with loading("model", origin):
-        config = AutoConfig.from_pretrained(origin, **_hub_options(settings, origin == name))
+        config = AutoConfig.from_pretrained(origin, **_hub_options(settings, is_the_model))
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise UserError(f"{origin} is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{origin} is quantized. Tuning every parameter needs the original model: name that one.")
-    if Path(name).exists():
-        return Source(name, config, settings)
-    with loading("model", name):
-        return Source(
-            name, config, settings, Path(cached_file(name, "config.json", revision=settings.revision)).parent.name
-        )
+    return config
+
+
+def _find_h3(source: Source, base: str | None) -> Source:
+    """A size of H3 or a published checkpoint. Neither has a config file or a tokenizer."""
+    name, settings = source.name, source.settings
+    if not (source.h3_file or settings.from_scratch):
+        raise UserError(f"{name} is only a size. Add --from-scratch, or name a checkpoint such as danfu09/H3-125M.")
+    if base or not Path(name).exists():
+        config = _read_config(base or name.lower().removeprefix(published.HUB_OWNER), settings, False)
+    else:
+        config = published.config_of(published.read(Path(str(source.h3_file))), name)
+    if settings.tokenizer:
+        tokenizer = load_tokenizer(source)
+        config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+        if settings.from_scratch or h3.named(base or ""):
+            config.vocab_size = -(-len(tokenizer) // 8) * 8
+    return replace(source, config=config)
+
+
+def _torch_files(path: Path) -> Files | None:
+    """Those of a `split` or `layers` checkpoint, if `path` is one."""
+    is_archive = path.is_file() and path.name.lower().endswith(ARCHIVE_ENDINGS)
+    if not (is_archive or (path.is_dir() and not any(path.glob("model*.safetensors")))):
+        return None
+    with loading("model", str(path)):
+        files = Files(path)
+    if is_archive and not format_of(files):
+        raise UserError(f"{path} holds no split or layers checkpoint. Unpack it, and name the model's folder.")
+    return files if format_of(files) else None
+
+
+def _refuse_tensorflow(name: str) -> None:
+    path = Path(name)
+    inside = [file.name for file in path.iterdir()] if path.is_dir() else [path.name]
+    has_torch = any(file.endswith((".safetensors", ".bin", ".pt")) for file in inside)
+    is_prefix = Path(f"{name}.index").is_file()
+    if is_prefix or (not has_torch and any(re.search(r"\.h5$|\.ckpt.*\.index$|^saved_model\.pb$", n) for n in inside)):
+        raise UserError(f"{name} is a TensorFlow checkpoint, and those are not supported. Convert it to PyTorch first.")
 
 
 def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     settings = source.settings
-    origin = _folder_or_id(settings.tokenizer) if settings.tokenizer else source.name
+    origin = _folder_or_id(settings.tokenizer) if settings.tokenizer else source.home or h3.TOKENIZER
     with loading("tokenizer", origin):
         tokenizer = AutoTokenizer.from_pretrained(origin, **_hub_options(settings, origin == source.name))
     # Given a folder with no tokenizer files, transformers returns one that knows only its special tokens.
