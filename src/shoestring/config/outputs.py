@@ -1,10 +1,12 @@
 """Settings for what comes out of a model: reports, generated text and exports."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, NonNegativeInt, model_validator
 
-from shoestring.config.section import Section, Texts, setting
+from shoestring.config.section import Section, Texts, _to_list, setting
+
+_AS_LIST = BeforeValidator(_to_list)
 
 
 class Reporting(Section):
@@ -13,6 +15,12 @@ class Reporting(Section):
     tensorboard: bool = setting(False, "Also log to TensorBoard, in RUN/tensorboard.")
     wandb: str | None = setting(None, "Also log to this Weights & Biases project. Uploads settings and samples.")
     profile: bool = setting(False, "Trace two steps to RUN/trace.json, and print where the time and FLOPs go.")
+    attention_layers: Annotated[tuple[int, ...], _AS_LIST] = setting(
+        (), "Draw the attention of these layers in the report; 0 is the first, -1 the last.", max_length=16
+    )
+    attention_heads: Annotated[tuple[NonNegativeInt, ...], _AS_LIST] = setting(
+        (0,), "The heads to draw in each of those layers.", min_length=1, max_length=16
+    )
 
 
 class Sampling(Section):
@@ -35,8 +43,10 @@ class Sampling(Section):
 class Exporting(Section):
     """Export"""
 
-    format: Literal["hf"] = setting("hf", "hf is a Hugging Face folder.")
-    dtype: Literal["same", "bf16", "fp32"] = setting("same", "Of the weights. bf16 rounds stochastically.")
+    format: Literal["hf", "split", "layers"] = setting(
+        "hf", "hf is a Hugging Face folder; split has a file a tensor; layers has a file a block."
+    )
+    dtype: Literal["same", "bf16", "fp16", "fp32"] = setting("same", "Of the weights. Any rounding is stochastic.")
     push: str | None = setting(None, "Also upload to this Hub repository, such as me/my-model.")
     public: bool = setting(False, "Let the repository be public.")
 
@@ -44,4 +54,6 @@ class Exporting(Section):
     def _consistent(self) -> Self:
         if self.public and not self.push:
             raise ValueError("--public needs a repository: add --push NAME.")
+        if self.push and self.format != "hf":
+            raise ValueError("--push uploads only --format hf, which is what the Hub's users can load.")
         return self

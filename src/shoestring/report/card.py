@@ -32,6 +32,8 @@ def model_card(name: str, model: Any, tokenizer: Any, dtype: torch.dtype, traini
             facts["Base model"] = f"{training.base_model}, whose licence and limits apply"
             facts["Base revision"] = training.base_revision
     listing = "\n".join(f"- {label}: {fact}" for label, fact in facts.items() if fact is not None)
+    package = type(model).__module__.rpartition(".")[0]
+    own_class = f"import {package}  # teaches transformers this architecture\n" * package.startswith("shoestring.")
     return f"""---
 {yaml.safe_dump(header, sort_keys=False)}---
 
@@ -40,7 +42,7 @@ def model_card(name: str, model: Any, tokenizer: Any, dtype: torch.dtype, traini
 {listing}
 
 ```python
-from transformers import pipeline
+{own_class}from transformers import pipeline
 
 generate = pipeline("text-generation", model={name!r})
 print(generate({_CHAT_PROMPT if is_chat else '"Once upon a time"'}))

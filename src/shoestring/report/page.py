@@ -1,5 +1,6 @@
 """report.html: one file, with no script, that opens offline."""
 
+import base64
 import math
 from array import array
 from collections import defaultdict
@@ -19,6 +20,7 @@ _MOST_DOTS = 30
 _CHARTS = {  # title: the figure, label and unit of each curve
     "Loss": [("loss", "training", 1), ("eval_loss", "held out", 1)],
     "Held-out perplexity": [("perplexity", "held out", 1)],
+    "The guide's error on its next chunk": [("l2_distance", "error", 1)],
     "Learning rate": [("lr", "rate", 1)],
     "Gradient norm, before clipping": [("grad_norm", "norm", 1)],
     "Tokens a second": [("speed", "speed", 1)],
@@ -31,14 +33,18 @@ class History:
 
     def __init__(self) -> None:
         self.step = 0
+        self.draws: dict[int, list[float]] = {}  # each unit's frozen share, from that step on
         self._columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def add(self, line: Mapping[str, Any]) -> None:
-        self.step = line["step"]
+        if "frozen_shares" in line:  # written before the step that it names
+            self.draws[line["step"]] = line["frozen_shares"]
+        else:
+            self.step = line["step"]
         speed = {"speed": line["tokens"] / line["seconds"]} if line.get("seconds") else {}
         for name, value in {**line, **speed}.items():
-            if value is not None and name != "step":
-                self._columns[name].extend((self.step, value))
+            if isinstance(value, int | float) and name != "step":
+                self._columns[name].extend((line["step"], value))
 
     def points(self, name: str) -> np.ndarray:
         """Rows of a step and a value."""
@@ -73,6 +79,7 @@ def render(
     summary_lines: list[str],
     plan_lines: list[str],
     predictions: Sequence[Prediction],
+    pictures: Mapping[str, bytes],
 ) -> str:
     return _template().render(
         name=name,
@@ -82,6 +89,7 @@ def render(
         summary="\n".join(summary_lines),
         plan="\n".join(plan_lines),
         predictions=predictions,
+        pictures={title: base64.b64encode(png).decode() for title, png in pictures.items()},
     )
 
 
@@ -104,6 +112,8 @@ def _headlines(history: History, steps: int | None) -> Iterator[tuple[str, str]]
     yield "steps", f"{history.step:,}" + (f" of {steps:,}" if steps and steps != history.step else "")
     if skipped := np.count_nonzero(history.values("skipped_units")):
         yield "steps with skipped updates", f"{skipped:,}"
+    if len(frozen := history.values("frozen_parameters")):
+        yield "frozen, on average", f"{(frozen / (frozen + history.values('active_parameters'))).mean():.0%}"
     if len(seconds := history.values("seconds")):
         flops = history.values("flops") @ seconds / seconds.sum()
         yield "training time", duration(seconds.sum())

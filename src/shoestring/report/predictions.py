@@ -1,15 +1,17 @@
 """A few held-out examples, with the model's likeliest token beside each token of the reference."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import Any, Literal
 
 import numpy as np
 
+from shoestring.config.outputs import Reporting
 from shoestring.data import UNSCORED, Batch, Rows
 from shoestring.engine.engine import Engine
 from shoestring.generation.spelling import Spelling
+from shoestring.report.heat_maps import HeatMap, attention_maps
 
 _MOST_SOURCES, _EXAMPLES_A_SOURCE = 4, 4
 _COMPUTED_TOKENS = 512  # for each source, but never less than a row
@@ -29,9 +31,12 @@ class Piece:
 class Prediction:
     source: str
     pieces: list[Piece]
+    attention: Sequence[HeatMap] = ()
 
 
-def predict(engine: Engine, tokenizer: Any, rows_by_source: Mapping[str, Rows]) -> list[Prediction]:
+def predict(
+    engine: Engine, tokenizer: Any, rows_by_source: Mapping[str, Rows], reporting: Reporting | None = None
+) -> list[Prediction]:
     predictions = []
     for source, rows in islice(rows_by_source.items(), _MOST_SOURCES):
         batch = rows.batch(0, min(len(rows), _EXAMPLES_A_SOURCE, max(1, _COMPUTED_TOKENS // rows.seq_len)))
@@ -39,6 +44,8 @@ def predict(engine: Engine, tokenizer: Any, rows_by_source: Mapping[str, Rows]) 
         guesses[batch.targets != UNSCORED] = engine.score(batch)[1]
         for ids, guessed in islice(_examples(batch, guesses), _EXAMPLES_A_SOURCE):
             predictions.append(Prediction(source, _pieces(tokenizer, ids, guessed)))
+    if predictions and reporting:
+        predictions[0] = replace(predictions[0], attention=attention_maps(engine, tokenizer, rows_by_source, reporting))
     return predictions
 
 

@@ -11,6 +11,7 @@ import yaml
 from shoestring import atomic
 from shoestring.config.outputs import Reporting
 from shoestring.errors import import_extra
+from shoestring.report.heat_maps import freezing_map
 from shoestring.report.page import History, render
 from shoestring.report.predictions import Prediction
 from shoestring.report.profile import Profiler
@@ -73,9 +74,9 @@ class Reporter:
         if self._profiler and "seconds" in line:
             with self._forgiven("The profile"):
                 self._profiler.end_step(line)
-        figures = {name: value for name, value in line.items() if value is not None and math.isfinite(value)}
+        figures = {key: value for key, value in line.items() if isinstance(value, int | float) and math.isfinite(value)}
         with self._forgiven("The report"):
-            self._history.add(figures)
+            self._history.add(figures | {key: value for key, value in line.items() if isinstance(value, list)})
         for name, tracker in self._trackers.items():
             with self._forgiven(name):
                 tracker.log(line["step"], {key: value for key, value in figures.items() if key != "step"})
@@ -85,10 +86,24 @@ class Reporter:
         if predictions:
             self._predictions = predictions
             self._log_text("samples", "\n\n".join(map(_as_text, predictions)))
+        pictures = self._pictures()
         with self._forgiven("The report"):
-            name = self._folder.path.resolve().name
-            page = render(name, self._history, self._settings, self._summary_lines, self._plan_lines, self._predictions)
+            name, lines = self._folder.path.resolve().name, (self._summary_lines, self._plan_lines)
+            page = render(name, self._history, self._settings, *lines, self._predictions, pictures)
             atomic.write_text(self._folder.report_file, page)
+
+    def _pictures(self) -> dict[str, bytes]:
+        """The heat maps by title, which the trackers get too."""
+        history, pictures = self._history, {}
+        with self._forgiven("The heat maps"):
+            maps = [freezing_map(history.draws, history.step)] if history.draws else []
+            maps += [each for prediction in self._predictions for each in prediction.attention]
+            pictures = {each.title: each.png() for each in maps}
+        for name, tracker in self._trackers.items():
+            with self._forgiven(name):
+                for title, png in pictures.items():
+                    tracker.log_picture(history.step, title, png)
+        return pictures
 
     def _log_text(self, title: str, text: str) -> None:
         for name, tracker in self._trackers.items():

@@ -1,11 +1,14 @@
 """TensorBoard and Weights & Biases. Each continues the same run after a resume."""
 
+import io
 import os
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from textwrap import indent
 from typing import Any
+
+import numpy as np
 
 from shoestring import atomic
 
@@ -25,6 +28,9 @@ class TensorBoard:
         self._writer.add_text(name, indent(text, "    "), step)  # it is read as Markdown, so make it a code block
         self._writer.flush()
 
+    def log_picture(self, step: int, name: str, png: bytes) -> None:
+        self._writer.add_image(name, _pixels(png), step, dataformats="HWC")
+
     def close(self, failed: bool) -> None:
         self._writer.close()
 
@@ -38,7 +44,7 @@ class WandB:
         if not id_file.exists():
             id_file.parent.mkdir(exist_ok=True)
             atomic.write_text(id_file, secrets.token_hex(6))
-        self._table = wandb.Table
+        self._table, self._image = wandb.Table, wandb.Image
         self._run = wandb.init(
             project=project,
             name=run.resolve().name,
@@ -58,5 +64,14 @@ class WandB:
     def log_text(self, step: int, name: str, text: str) -> None:
         self._run.log({"step": step, name: self._table(columns=[name], data=[[part] for part in text.split("\n\n")])})
 
+    def log_picture(self, step: int, name: str, png: bytes) -> None:
+        self._run.log({"step": step, name: self._image(_pixels(png))})
+
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
+
+
+def _pixels(png: bytes) -> np.ndarray:
+    from matplotlib.image import imread
+
+    return (255 * imread(io.BytesIO(png))[..., :3]).round().astype(np.uint8)
