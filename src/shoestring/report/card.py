@@ -22,7 +22,7 @@ def model_card(name: str, model: Any, tokenizer: Any, dtype: torch.dtype, traini
         "Stop token ids": stop_tokens,
     }
     if training:
-        facts["Training"] = f"every parameter, for {training.step:,} steps, with shoestring"
+        facts["Training"] = f"{training.step:,} steps, with shoestring"
         if training.eval_loss is not None:
             facts["Held-out loss"] = (
                 f"{training.eval_loss:.4f} (perplexity {math.exp(min(training.eval_loss, 99)):.2f})"
