@@ -105,9 +105,7 @@ def compare(model, data, tokens, options, flags, scratch):
             epochs,
         ]
         results[peer] = measure(command, scratch / f"{peer}.jsonl")
-    print(
-        f"\n{f'{tokens:,} tokens a step':24}{'tokens/s':>10}{'ours/this':>11}{'first loss':>12}{'last loss':>11}  GPU GiB  RAM GiB"
-    )
+    print(f"\n{f'{tokens:,} tokens a step':24}  tokens/s  ours/this  first loss  last loss  GPU GiB  RAM GiB")
     for name, steps in results.items():
         if not steps:
             print(f"{name:24}failed")

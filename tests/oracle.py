@@ -1,4 +1,4 @@
-"""The reference: plain transformers and torch.optim, one unpadded example at a time. It shares no code with the product."""
+"""The reference: plain transformers and torch.optim, one unpadded example at a time. It uses none of our code."""
 
 import re
 
@@ -42,17 +42,20 @@ def units(model):
     for name, weight in model.named_parameters():
         block = re.search(r"\.(?:layers|h)\.(\d+)\.", name)
         head = re.search(r"lm_head|embed_out|ln_f|final_layer_?norm|model\.norm|project_out|unembed", name)
-        groups.setdefault(block[1] if block else "head" if head else "embedding", []).append(weight)
+        if weight.requires_grad:
+            groups.setdefault(block[1] if block else "head" if head else "embedding", []).append(weight)
     return list(groups.values())
 
 
-def train(folder, steps, make_optimizer, clip=1.0, clip_by="block", micro_batch=None, make_schedule=None):
+def train(folder, steps, make_optimizer, clip=1.0, clip_by="block", micro_batch=None, make_schedule=None, frozen=None):
     """`steps` is a list of examples for each step. Returns the losses, the gradient norms and the model."""
     model = load(folder).train()
     optimizer = make_optimizer(model)
     schedule = make_schedule and make_schedule(optimizer)
     losses, norms = [], []
-    for examples in steps:
+    for step, examples in enumerate(steps):
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(not frozen or name not in frozen[step])
         loss = mean_loss(model, examples)
         if getattr(model, "router_aux_loss_coef", 0):
             span = micro_batch or len(examples)

@@ -13,7 +13,7 @@ from shoestring.engine.engine import Engine
 from shoestring.planning import hardware
 from shoestring.planning.cost import memory
 from shoestring.planning.planner import fits, make_plan
-from shoestring.run import launch
+from shoestring.run import replanning
 
 GIB = 2**30
 LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -114,10 +114,10 @@ def test_a_container_limit_refuses_a_run(llama, chats, tmp_path, monkeypatch):
 
 def test_running_out_of_gpu_memory_gives_a_smaller_plan(configs):
     forecast = shoestring.plan(configs / "8b", gpu_memory="23GiB", host_memory="64GiB")
-    assert launch.smaller(forecast).memory.gpu_bytes < 0.9 * forecast.memory.gpu_bytes
+    assert replanning.smaller(forecast).memory.gpu_bytes < 0.9 * forecast.memory.gpu_bytes
     with pytest.raises(shoestring.ShoestringError, match="no smaller plan"):
         for _ in range(30):
-            forecast = launch.smaller(forecast)
+            forecast = replanning.smaller(forecast)
 
 
 def test_a_first_step_that_runs_out_of_memory_starts_again_cleanly(llama, chats, tmp_path, monkeypatch, capsys):
@@ -130,7 +130,7 @@ def test_a_first_step_that_runs_out_of_memory_starts_again_cleanly(llama, chats,
         return outcome
 
     monkeypatch.setattr(Engine, "step", step)
-    monkeypatch.setattr(launch, "smaller", lambda old: replace(old, plan=replace(old.plan, recomputed_blocks=2)))
+    monkeypatch.setattr(replanning, "smaller", lambda old: replace(old, plan=replace(old.plan, recomputed_blocks=2)))
     assert_same(train(llama, chats, tmp_path / "run", holdout=0.2), expected)
     assert "ran out of memory" in capsys.readouterr().err
 

@@ -1,82 +1,149 @@
-"""Saving an engine as a checkpoint or as the result, and restoring it.
+"""Saving an engine as a checkpoint or as the result, and restoring it. Every worker calls these.
 
-Checkpoints use torch.distributed.checkpoint's safetensors storage, which holds no pickle. Tensors go to the disk from
-where they live, a file at a time.
+Checkpoints use torch.distributed.checkpoint's safetensors storage, which holds no pickle. Whole tensors come to the
+first worker a file at a time, so a checkpoint is the same for any number of workers and needs no shared disk.
 """
 
 import json
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from shoestring import atomic
 from shoestring.engine.engine import Engine
 from shoestring.errors import ShoestringError
-from shoestring.models.save import (
-    Training,
-    in_shards,
-    refuse_non_finite,
-    without_ties,
-    write_description,
-    write_weights,
-)
+from shoestring.models import save
+from shoestring.optim.formats import derive_seed
 from shoestring.planning.cost import CHECKPOINT_FILE_BYTES
 from shoestring.planning.plan import STORED_DTYPES
 from shoestring.run_folder import FORMAT_VERSION, MANIFEST, Checkpoint
 from shoestring.terminal import size
 
+Shards = Iterator[dict[str, Tensor]]
+
 
 def save_checkpoint(
-    path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: Training, facts: Mapping[str, Any]
+    path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: save.Training, facts: Mapping[str, Any]
 ) -> None:
-    weights, state = without_ties(engine.model_tensors()), engine.optimizer_tensors()
-    with _new_model_folder(path, engine, tokenizer, training, weights | state) as folder:
-        _write_tensors(folder, weights)
-        _write_tensors(folder / "optimizer", state)
-        files = {
-            file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()
-        }
-        manifest = {"format": FORMAT_VERSION, "step": training.step, "eval_loss": training.eval_loss}
-        (folder / MANIFEST).write_text(json.dumps({**manifest, **facts, "files": files}, indent=2))
+    """Where the replicas differ, it holds the mean of their weights and the first one's optimizer state."""
+    weights, state = engine.holdings.model_shapes, engine.holdings.state_shapes
+    mean_seed = mean_seed_at(training.step) if engine.replicas_differ else None
+    weight_files, state_files = _files(weights), _files(state)
+    with _collecting(engine, weight_files + state_files, mean_seed) as shards:
+        if engine.crew.leads:
+            with _new_folder(path, weights | state) as folder:
+                _describe(folder, engine, tokenizer, training)
+                _write_files(folder, weight_files, shards)
+                _write_files(folder / "optimizer", state_files, shards)
+                files = {
+                    file.relative_to(folder).as_posix(): file.stat().st_size
+                    for file in folder.rglob("*")
+                    if file.is_file()
+                }
+                manifest = {"format": FORMAT_VERSION, "step": training.step, "eval_loss": training.eval_loss}
+                (folder / MANIFEST).write_text(json.dumps({**manifest, **facts, "files": files}, indent=2))
 
 
-def save_result(path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: Training) -> None:
-    weights = without_ties(engine.model_tensors())
-    with _new_model_folder(path, engine, tokenizer, training, weights) as folder:
-        write_weights(folder, engine.stack.model, weights)
+def save_result(path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: save.Training) -> None:
+    weights = engine.holdings.model_shapes
+    files = save.published_files(weights)
+    with _collecting(engine, files, None) as shards:
+        if engine.crew.leads:
+            with _new_folder(path, weights) as folder:
+                _describe(folder, engine, tokenizer, training)
+                save.write_shards(folder, engine.stack.model, shards, len(files))
 
 
-def restore_optimizer(checkpoint: Checkpoint, engine: Engine) -> None:
-    """The weights need no restoring: the engine's model is loaded from the checkpoint's folder."""
-    reader = dcp.HuggingFaceStorageReader(str(checkpoint.path / "optimizer"))
-    try:
-        with _one_process():
-            dcp.load(engine.optimizer_tensors(), storage_reader=reader, no_dist=True)
-    except dcp.CheckpointException as error:
-        raise ShoestringError(
-            f"Cannot read {checkpoint.path}: {_cause(error)}. Move it away to resume from the one before."
-        ) from error
+def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
+    """The first worker reads, and hands out. A model that was loaded from the checkpoint has its weights already."""
+    holdings, crew = engine.holdings, engine.crew
+    for folder, shapes in {
+        "optimizer": holdings.state_shapes,
+        "": holdings.model_shapes if with_weights else {},
+    }.items():
+        with crew.together():
+            tensors = _open(checkpoint.path / folder, shapes) if crew.leads else {}
+        for name, like in shapes.items():
+            whole = tensors[name][...] if crew.leads else torch.empty(like.shape, dtype=like.dtype)
+            crew.everyone.broadcast(whole.view(-1).view(torch.uint8))
+            holdings.write(name, whole)
+
+
+def save_replica(path: Path, engine: Engine) -> None:
+    """What only this worker knows, on its own disk: sending it would cost more than training does."""
+    tensors = _replica_tensors(engine)
+    files = _files(tensors)
+    with engine.crew.together(), _new_folder(path, tensors) as folder:
+        _write_files(folder, files, ({name: tensors[name] for name in names} for names in files))
+
+
+def restore_replica(path: Path, engine: Engine) -> bool:
+    """False, with nothing changed, unless every worker finds its own."""
+    tensors, saved = _replica_tensors(engine), {}
+    with suppress(ShoestringError):
+        saved = _open(path, tensors)
+    if not all(engine.crew.everyone.share(bool(saved))):
+        return False
+    for name, tensor in tensors.items():
+        tensor.copy_(saved[name][...])
+    engine.replicas_differ = True
+    return True
+
+
+def mean_seed_at(step: int) -> int:
+    return derive_seed(step, "mean")
+
+
+def _replica_tensors(engine: Engine) -> dict[str, Tensor]:
+    return engine.holdings.own_tensors() | (engine.exchange.tensors() if engine.exchange else {})
+
+
+def _files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    return list(map(list, save.in_shards(({name: tensor} for name, tensor in tensors.items()), CHECKPOINT_FILE_BYTES)))
 
 
 @contextmanager
-def _new_model_folder(
-    path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: Training, tensors: Mapping[str, Tensor]
-) -> Iterator[Path]:
+def _collecting(engine: Engine, files: list[list[str]], mean_seed: int | None) -> Iterator[Shards]:
+    """Yields each file's tensors in turn. The workers stay in step even if the first one fails to write them."""
     buffers = dict(engine.stack.model.named_buffers())  # a mask among them may hold infinities
-    refuse_non_finite({name: tensor for name, tensor in tensors.items() if name not in buffers})
+    collected = ({name: engine.holdings.read(name, mean_seed) for name in names} for names in files)
+
+    def checked() -> Shards:
+        for shard in collected:
+            save.refuse_non_finite({name: tensor for name, tensor in shard.items() if name not in buffers})
+            yield shard
+
+    with engine.crew.together():
+        try:
+            yield checked()
+        except ShoestringError:
+            deque(collected, maxlen=0)
+            raise
+        deque(collected, maxlen=0)
+
+
+def _describe(folder: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: save.Training) -> None:
+    save.write_description(folder, engine.stack.model, tokenizer, STORED_DTYPES[engine.plan.precision], training)
+
+
+@contextmanager
+def _new_folder(path: Path, tensors: Mapping[str, Tensor]) -> Iterator[Path]:
     try:
         with atomic.new_folder(path) as folder:
-            write_description(folder, engine.stack.model, tokenizer, STORED_DTYPES[engine.plan.precision], training)
             yield folder
     except (Exception, dcp.CheckpointException) as error:
-        if isinstance(cause := _cause(error), KeyboardInterrupt):
+        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+        if isinstance(cause, KeyboardInterrupt):
             raise cause from None
         # The Rust libraries report a failed write with no type of its own.
         if not isinstance(cause, OSError) and "os error" not in str(cause):
@@ -89,19 +156,26 @@ def _new_model_folder(
         ) from error
 
 
-def _write_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
-    files = in_shards(({name: tensor} for name, tensor in tensors.items()), CHECKPOINT_FILE_BYTES)
-    numbers = {name: number for number, file in enumerate(files, 1) for name in file}
-    with _one_process():
-        dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), numbers), no_dist=True)
+def _write_files(folder: Path, files: list[list[str]], shards: Shards) -> None:
+    numbers = {name: number for number, names in enumerate(files, 1) for name in names}
+    index: dict[str, str] = {}
+    total_bytes = 0
+    for _, shard in zip(files, shards, strict=False):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            dcp.save(shard, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), numbers), no_dist=True)
+        index |= json.loads((folder / save.INDEX_FILE).read_bytes())["weight_map"]  # each call lists only its own
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+    save.write_index(folder, index, total_bytes)
 
 
-@contextmanager
-def _one_process() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")
-        yield
-
-
-def _cause(error: BaseException) -> BaseException:
-    return next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
+def _open(folder: Path, names: Iterable[str]) -> dict[str, Any]:
+    """Tensors that are read when they are sliced."""
+    try:
+        files = [safe_open(path, framework="pt", backend="pread") for path in folder.glob("*.safetensors")]
+        found = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return {name: found[name] for name in names}
+    except (KeyError, OSError, SafetensorError) as error:
+        raise ShoestringError(
+            f"Cannot read {error} in {folder}. Move it away to resume from the one before."
+        ) from error

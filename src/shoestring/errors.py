@@ -9,6 +9,13 @@ class ShoestringError(Exception):
 
     exit_status = 1
 
+    @staticmethod
+    def with_status(message: str, exit_status: int) -> "ShoestringError":
+        """The same failure as another process reported."""
+        error = (UserError if exit_status == UserError.exit_status else ShoestringError)(message)
+        error.exit_status = exit_status
+        return error
+
 
 class UserError(ShoestringError):
     """A mistake in what was asked. The message names the place and the fix."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from shoestring.data import UNSCORED, Rows
 from shoestring.engine.engine import Engine
@@ -45,6 +45,10 @@ class Evaluation(Score):
         total = sum(sources.values(), Score())
         return cls(total.loss_sum, total.correct, total.tokens, sources)
 
+    @classmethod
+    def from_json(cls, sources: Mapping[str, Mapping[str, Any]]) -> Self:
+        return cls.of({name: Score(**score) for name, score in sources.items()})
+
 
 def evaluate(engine: Engine, sources: Mapping[str, Rows]) -> Evaluation:
     with progress_bar("Evaluating", sum(map(len, sources.values()))) as advance:
@@ -52,7 +56,7 @@ def evaluate(engine: Engine, sources: Mapping[str, Rows]) -> Evaluation:
 
 
 def _score(engine: Engine, rows: Rows, advance: Callable[[int], None]) -> Score:
-    span, score = engine.plan.micro_rows * engine.plan.wave_size, Score()
+    span, score = engine.plan.rows_at_once, Score()
     for start in range(0, len(rows), span):
         batch = rows.batch(start, min(start + span, len(rows)))
         loss_sum, guesses = engine.score(batch)

@@ -22,6 +22,8 @@ class StepResult:
     scored_tokens: int
     seconds: float
     skipped_units: int
+    sent_bytes: int
+    figures: dict[str, float]
     guard: Guard  # as it stands for the next step
 
 
@@ -30,7 +32,7 @@ def train_steps(
 ) -> Iterator[StepResult]:
     """Everything random follows from the step, so a run continues from any `steps_done` as if it had never stopped."""
     for step in range(steps_done, learning.steps or 0):
-        started = time.perf_counter()
+        started, sent_bytes = time.perf_counter(), engine.crew.sent_bytes
         batch, lr = batches.batch_at(step), learning_rate(learning, step)
         outcome = engine.step(batch, step, lr, guard.loss_scale)
         guard = guard.after(outcome.skipped_units > 0, math.isfinite(outcome.loss))
@@ -43,5 +45,7 @@ def train_steps(
             scored_tokens=batch.scored_tokens,
             seconds=time.perf_counter() - started,
             skipped_units=outcome.skipped_units,
+            sent_bytes=engine.crew.sent_bytes - sent_bytes,
+            figures=outcome.figures,
             guard=guard,
         )

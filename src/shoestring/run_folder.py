@@ -104,11 +104,19 @@ class RunFolder:
 
     def rewind_metrics(self, step: int) -> None:
         """Drops what a later step wrote, since those steps will run again."""
-        kept = [line for line in self.metrics() if step and line["step"] <= step and "test_loss" not in line]
+        kept = [
+            line
+            for line in self.metrics()
+            if step and line["step"] <= step and not {"test_loss", "average_bytes"} & line.keys()
+        ]
         atomic.write_text(self.metrics_file, "".join(map(_json_line, kept)))
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints_folder / f"step-{step:08d}"
+
+    def replica_path(self, worker: int, name: str) -> Path:
+        """Where a worker keeps its own state for the checkpoint whose manifest gives this name."""
+        return self.path / "replicas" / f"worker-{worker}" / name
 
     def checkpoints(self, report: bool = False) -> list[Checkpoint]:
         """The whole ones, oldest first."""

@@ -1,6 +1,5 @@
 """Kills, full disks and damaged files lose nothing that was whole."""
 
-import multiprocessing
 import random
 import resource
 import shutil
@@ -9,6 +8,7 @@ import time
 from contextlib import contextmanager
 
 import pytest
+from crews import FORKING
 from runs import PLAIN, SEQ_LEN, assert_same, column, saved_steps, stop_at, train
 
 import shoestring
@@ -38,12 +38,10 @@ def wait_for(child, path, lines=0):
 
 
 def test_kills_at_twenty_moments_lose_nothing(dropping, chats, tmp_path, unbroken):
-    context = multiprocessing.get_context("forkserver")  # so that each child starts with its imports done
-    context.set_forkserver_preload(["shoestring.commands.train", "transformers.models.gpt2.modeling_gpt2"])
     rng, killed, killed_saving = random.Random(0), 0, 0
     for moment in range(20):
         run = tmp_path / str(moment)
-        child = context.Process(target=shoestring.train, args=(dropping, chats), kwargs={"out": run, **SETTINGS})
+        child = FORKING.Process(target=shoestring.train, args=(dropping, chats), kwargs={"out": run, **SETTINGS})
         child.start()
         step = 2 * rng.randint(1, 6)
         if moment < 2:

@@ -15,9 +15,11 @@ from shoestring.evaluate import Evaluation, Score, evaluate
 from shoestring.models.build import skeleton
 from shoestring.models.probe import examine
 from shoestring.models.source import Source, find_model, load_tokenizer
+from shoestring.parallel.crew import Crew
 from shoestring.planning.forecast import Forecast
 from shoestring.planning.hardware import Hardware, detect
 from shoestring.planning.planner import choose_numbers, make_plan
+from shoestring.planning.team import Team
 from shoestring.planning.workload import Workload
 from shoestring.run.setup import load_engine, needed_vocabulary
 from shoestring.terminal import show, show_table
@@ -38,11 +40,12 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
     precision, compute = _faithful_numbers(config.numbers, source, hardware)
     work = Workload.of(
-        skeleton(source.config, vocabulary), examine(source), precision, None, rows=rows, seq_len=seq_len
+        skeleton(source.config, vocabulary), examine(source), config, precision, Team(), rows=rows, seq_len=seq_len
     )
     forecast = Forecast(work, hardware, config.placement, make_plan(work, hardware, config.placement, compute))
     forecast.refuse_unless_it_fits()
-    evaluation = evaluate(load_engine(source, forecast, vocabulary, config.job.seed), sources)
+    engine, _ = load_engine(source, forecast, config, vocabulary, Crew())
+    evaluation = evaluate(engine, sources)
     if not math.isfinite(evaluation.perplexity):
         raise ShoestringError(f"The perplexity of {source.name} is not finite in {compute}. Check its weights.")
     return evaluation

@@ -8,10 +8,10 @@ from shoestring.config import Config, Name
 from shoestring.models.build import skeleton
 from shoestring.models.probe import examine
 from shoestring.models.source import find_model
-from shoestring.optim.rule import Rule
 from shoestring.planning.forecast import Forecast
 from shoestring.planning.hardware import detect
 from shoestring.planning.planner import choose_numbers, make_plan
+from shoestring.planning.team import Team, local_workers
 from shoestring.planning.workload import Workload
 from shoestring.run.setup import set_up
 from shoestring.terminal import show
@@ -24,8 +24,9 @@ def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     """From the model's config alone or, given `data`, exactly as `train` would plan it."""
     config = Config.load(model=model, data=data, **settings)
     source = find_model(config.job.model, config.model)
+    workers = local_workers(config)
     if config.job.data:
-        return set_up(config, source, hypothetical=True).forecast
+        return set_up(config, source, workers, workers, hypothetical=True).forecast
     hardware, anatomy = detect(config.placement, hypothetical=True), examine(source)
     precision, compute = choose_numbers(config.numbers, hardware)
     batch_tokens = config.data.batch_tokens or _BATCH_TOKENS
@@ -33,8 +34,9 @@ def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     work = Workload.of(
         skeleton(source.config),
         anatomy,
+        config,
         precision,
-        Rule.of(config.learning),
+        Team.of(config, workers, workers),
         rows=max(1, batch_tokens // seq_len),
         seq_len=seq_len,
         packed=anatomy.packs and config.data.pack,

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from shoestring.config import Config, Name
-from shoestring.run.launch import start
+from shoestring.run.dispatch import dispatch
+from shoestring.run.launch import new_run_folder
 from shoestring.run.session import Result
 from shoestring.run_folder import RunFolder
 from shoestring.terminal import show, show_table
@@ -12,10 +13,13 @@ from shoestring.terminal import show, show_table
 
 def train(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Result:
     """Fine-tune `model` on `data`, in the new run folder `out`."""
-    return start(Config.load(model=model, data=data, **settings))
+    folder = new_run_folder(Config.load(model=model, data=data, **settings))
+    return dispatch("train", folder, Config.given(model=model, data=data, **settings))
 
 
 def display(result: Result, _as_json: bool = False) -> None:
+    if not result.leads:
+        return
     if result.before and result.after:
         pairs = list(zip(result.before.sources.values(), result.after.sources.values(), strict=True))
         rows = dict(zip(result.before.sources, pairs, strict=True))

@@ -7,17 +7,24 @@ import torch
 
 from shoestring.data.batch import UNSCORED, Batch
 from shoestring.models.stack import MicroBatch
+from shoestring.parallel.crew import Group
 from shoestring.planning.plan import Plan
 
 _WIDTH_MULTIPLE = 16  # few shapes, since kernels are cached for each
 _LEAST_TRIMMED_SHARE = 0.1  # a nearly full row keeps the one shape that is compiled
 
 
-def waves(batch: Batch, plan: Plan) -> list[list[Batch]]:
-    """The groups of micro-batches that pass through the model together. Those with nothing to score are left out."""
-    pieces = (batch.rows(start, start + plan.micro_rows) for start in range(0, len(batch.ids), plan.micro_rows))
-    scored = [piece for piece in pieces if piece.scored_tokens]
-    return [scored[start : start + plan.wave_size] for start in range(0, len(scored), plan.wave_size)]
+def waves(batch: Batch, plan: Plan, replicas: Group) -> list[list[tuple[int, Batch]]]:
+    """This replica's micro-batches, each with its first row's number, in the groups that pass through together.
+
+    Those with nothing to score are left out. Every replica gets as many waves, even empty ones, to stay in step.
+    """
+    rows, count = len(batch.ids), len(replicas)
+    first, stop = (-(-rows * index // count) for index in (replicas.index, replicas.index + 1))
+    pieces = [(row, batch.rows(row, min(row + plan.micro_rows, stop))) for row in range(first, stop, plan.micro_rows)]
+    scored = [(row, piece) for row, piece in pieces if piece.scored_tokens]
+    wave_count = -(-rows // (count * plan.micro_rows * plan.wave_size))
+    return [scored[number * plan.wave_size : (number + 1) * plan.wave_size] for number in range(wave_count)]
 
 
 def to_device(rows: Batch, device: torch.device) -> MicroBatch:

@@ -37,16 +37,16 @@ class Kernels:
         gradient: Tensor,
         state: dict[str, Tensor],
         noise: tuple[Tensor, Tensor] | None,
+        shift: Tensor | None,
+        is_matrix: bool,
     ) -> None:
-        group = formats.group_size(weight.shape)
-        groups = weight.numel() // group
-        fused = self._plan.compiles_update and weight.ndim > 1 and group == formats.GROUP and groups > 1
+        groups, group = weight.shape
+        fused = self._plan.compiles_update and is_matrix and group == formats.GROUP and groups > 1
         # Uncompiled, each operation makes a temporary: in slices they stay small, and on a CPU in its cache.
         span = groups if fused else max(1, UPDATE_SLICE_VALUES[self._plan.device] // group)
 
         def piece(tensor: Tensor, start: int) -> Tensor:
-            part = tensor.view(groups, -1)[start : start + span]
-            return _any_length(part.data) if fused else part
+            return _any_length(tensor.data) if fused else tensor[start : start + span]
 
         for start in range(0, groups, span):
             (self._update if fused else update)(
@@ -57,6 +57,7 @@ class Kernels:
                 piece(gradient, start),
                 {name: piece(tensor, start) for name, tensor in state.items()},
                 noise and (piece(noise[0], start), noise[1]),
+                None if shift is None else piece(shift, start),
             )
 
 

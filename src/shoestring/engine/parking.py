@@ -75,17 +75,16 @@ class Parked:
 
     def __init__(self, bus: Bus, tensor: Tensor, host: Tensor | None) -> None:
         self.tensor, self._bus, self._host = tensor, bus, host
+        self.moves = host is not None
         self._bytes = alias(tensor, torch.uint8)
         self._fetched: Event | None = None
         self._stored: Event | None = None
 
     @classmethod
     def allocate(cls, bus: Bus, shape: Iterable[int], dtype: torch.dtype, park: bool) -> "Parked":
-        """Zeros, which start on the host if parked."""
+        """Zeros. If parked they are on the host: make any views of the tensor, then `drop` it."""
         tensor = (torch.empty if park else torch.zeros)(tuple(shape), dtype=dtype, device=bus.device)
-        parked = cls(bus, tensor, bus.host_buffer(tensor.nbytes) if park and tensor.nbytes else None)
-        parked.drop()
-        return parked
+        return cls(bus, tensor, bus.host_buffer(tensor.nbytes) if park and tensor.nbytes else None)
 
     def fetch(self) -> None:
         storage = self._bytes.untyped_storage()
@@ -118,33 +117,13 @@ class Parked:
         return self._host.view(self.tensor.dtype).view(self.tensor.shape)
 
 
-class Widened:
-    """A bf16 weight's fp32 copy, which exists only while the weight is in use."""
-
-    def __init__(self, stored: Parked) -> None:
-        self._stored = stored
-        self.tensor = torch.empty_like(stored.tensor, dtype=torch.float32)
-        self._values = alias(self.tensor, torch.float32)
-        self.expire()
-
+class Movable(Protocol):
     def fetch(self) -> None:
-        self._stored.fetch()
+        """Starts bringing it to the device."""
 
-    def wait(self) -> None:
-        self._stored.wait()
-        if self._values.untyped_storage().size() == 0:
-            self._values.untyped_storage().resize_(self._values.nbytes)
-            self._values.copy_(self._stored.tensor.view(-1))
+    def wait(self) -> None: ...
 
-    def expire(self) -> None:
-        self._values.untyped_storage().resize_(0)
-
-    def drop(self) -> None:
-        self.expire()
-        self._stored.drop()
-
-
-Movable = Parked | Widened
+    def drop(self) -> None: ...
 
 
 class Window:

@@ -1,67 +1,160 @@
-"""One trainable tensor with its optimizer state and its gradient, wherever each is kept."""
+"""One tensor of the model with its optimizer state and its gradient, wherever each is kept."""
 
 import re
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.profiler import record_function
 
-from shoestring.engine.parking import Bus, Movable, Parked, Widened
+from shoestring.engine.parking import Bus, Movable, Parked, alias
+from shoestring.optim import formats
 from shoestring.optim.rule import Rule, state_shapes
+from shoestring.parallel.crew import Group
 from shoestring.planning.plan import Plan
 
 
 class Weight:
-    def __init__(self, name: str, parameter: nn.Parameter, bus: Bus, plan: Plan, park: bool) -> None:
+    """What is stored is a table of the tensor's groups of values. Each of `shards` holds an equal run of rows."""
+
+    def __init__(self, name: str, parameter: nn.Parameter, bus: Bus, plan: Plan, shards: Group, park: bool) -> None:
         """Takes over the parameter's memory, so that the model is never held twice."""
-        self.name, self.parameter, self._bus = name, parameter, bus
-        self.stored = Parked.allocate(bus, parameter.shape, parameter.dtype, park)
-        self.stored.home().copy_(parameter.detach())
-        widen = parameter.dtype == torch.bfloat16 and plan.compute != "bf16"
-        self.working: Movable = Widened(self.stored) if widen else self.stored
-        parameter.data = self.working.tensor
+        self.name, self.parameter, self._bus, self._shards = name, parameter, bus, shards
+        self.shape = parameter.shape
         self.decays = parameter.ndim > 1 and not re.search(r"bias$|norm[^.]*\.weight$", name)
+        self._all_groups = parameter.numel() // formats.group_size(self.shape)
+        self._own_groups = -(-self._all_groups // len(shards))
+        self.stored = self._allocate(self.shape, parameter.dtype, park)
+        self.stored.home().copy_(self.own_part(parameter.detach()))
+        dtype = parameter.dtype if plan.compute == "bf16" else torch.float32
+        self._copy = WorkingCopy(self.stored, dtype, shards) if len(shards) > 1 or dtype != parameter.dtype else None
+        parameter.data = (self._copy or self.stored).tensor.view(-1)[: parameter.numel()].view(self.shape)
+        for item in self.for_compute():
+            item.drop()
         self.state: dict[str, Parked] = {}
         self.updates = torch.zeros((), device=bus.device)
         self.gradient: Tensor | None = None
-        self.parked_gradient: Parked | None = None
         self._owns_gradient = False
+        self._parked_gradient: Parked | None = None
         self._gradient_shelf: Tensor | None = None
 
     def add_state(self, rule: Rule, plan: Plan, park: bool) -> None:
-        for name, (shape, dtype) in state_shapes(rule, self.parameter.shape, plan.precision).items():
-            self.state[name] = Parked.allocate(self._bus, shape, dtype, park)
+        for name, (shape, dtype) in state_shapes(rule, self.shape, plan.precision).items():
+            self.state[name] = self._allocate(torch.Size(shape), dtype, park)
+            self.state[name].drop()
+
+    def own_part(self, whole: Tensor) -> Tensor:
+        """Of a tensor that has a row, or a scale, for each of the weight's groups."""
+        return self._in_parts(whole)[self._shards.index]
+
+    def joined(self, part: Tensor, shape: torch.Size) -> Tensor:
+        """The reverse, with the other workers' help."""
+        parts = self._shards.gather(part.cpu()) if len(self._shards) > 1 else part[None]
+        return parts.flatten(0, 1)[: self._all_groups].view(shape)
+
+    def noise(self, seed: int) -> tuple[Tensor, Tensor]:
+        """Drawn for the whole tensor, so that a shard rounds as the whole would."""
+        groups, places = formats.draw_noise(self.shape, formats.derive_seed(seed, self.name), self._bus.device)
+        return self.own_part(groups), places
+
+    def for_compute(self) -> list[Movable]:
+        return [self.stored, *filter(None, [self._copy])]
+
+    def for_update(self) -> list[Parked]:
+        return [self.stored, *self.state.values(), *filter(None, [self._parked_gradient])]
 
     def accumulate(self, gradient: Tensor) -> None:
         """Sums in fp32. A step's only gradient is kept as it comes, which saves a pass over it."""
         if self.gradient is None and not gradient.is_sparse:
             self.gradient, self._owns_gradient = gradient.contiguous(), False
         elif gradient.is_sparse:
-            self._own_gradient().index_add_(0, gradient._indices()[0], gradient._values().float())
+            self.summed_gradient().index_add_(0, gradient._indices()[0], gradient._values().float())
         else:
-            self._own_gradient().add_(gradient)
+            self.summed_gradient().add_(gradient)
 
-    def park_gradient(self) -> Parked:
-        gradient = self._own_gradient()
-        if self._gradient_shelf is None:
-            self._gradient_shelf = self._bus.host_buffer(gradient.nbytes)
-        self.parked_gradient = Parked(self._bus, gradient, self._gradient_shelf)
-        self.parked_gradient.store()
-        return self.parked_gradient
-
-    def for_update(self) -> list[Movable]:
-        return [self.working, *self.state.values(), *filter(None, [self.parked_gradient])]
-
-    def finish_update(self) -> None:
-        self.gradient = self.parked_gradient = None
-        for parked in (self.stored, *self.state.values()):
-            parked.store()
-        if isinstance(self.working, Widened):
-            self.working.expire()
-
-    def _own_gradient(self) -> Tensor:
+    def summed_gradient(self) -> Tensor:
+        """In fp32 and in memory of its own; zeros if there has been none."""
         if self.gradient is None:
-            self.gradient = torch.zeros(self.parameter.shape, device=self._bus.device)
+            self.gradient = torch.zeros(self.shape, device=self._bus.device)
         elif not self._owns_gradient:  # autograd may hand one tensor to two weights
             self.gradient = self.gradient.to(torch.float32, copy=True)
         self._owns_gradient = True
         return self.gradient
+
+    def add_up_gradient(self, replicas: Group, wire_dtype: torch.dtype) -> None:
+        """Over the replicas. Of a sharded weight, each keeps only its own part."""
+        gradient = (self.summed_gradient() if self.gradient is None else self.gradient).to(wire_dtype, copy=True)
+        self._owns_gradient = False
+        if len(self._shards) > 1:  # all-to-all: half the traffic of gloo's reduce-scatter, and the sum is in fp32
+            self.gradient = replicas.deal(self._in_parts(gradient)).sum(0, dtype=torch.float32)
+        else:
+            self.gradient = replicas.sum(gradient)
+
+    def park_gradient(self) -> Parked:
+        gradient = self.summed_gradient()
+        if self._gradient_shelf is None:
+            self._gradient_shelf = self._bus.host_buffer(gradient.nbytes)
+        self._parked_gradient = Parked(self._bus, gradient, self._gradient_shelf)
+        self._parked_gradient.store()
+        return self._parked_gradient
+
+    def finish_update(self) -> None:
+        self.gradient = self._parked_gradient = None
+        for parked in (self.stored, *self.state.values()):
+            parked.store()
+        if self._copy:
+            self._copy.drop()
+
+    def _allocate(self, shape: torch.Size, dtype: torch.dtype, park: bool) -> Parked:
+        return Parked.allocate(self._bus, (self._own_groups, shape.numel() // self._all_groups), dtype, park)
+
+    def _in_parts(self, whole: Tensor) -> Tensor:
+        table = whole.reshape(self._all_groups, -1)
+        if spare := self._own_groups * len(self._shards) - self._all_groups:
+            table = F.pad(table, (0, 0, 0, spare))
+        return table.view(len(self._shards), self._own_groups, -1)
+
+
+class WorkingCopy:
+    """A weight as the model needs it, where a shard or a narrower type is stored. It exists only while in use."""
+
+    def __init__(self, stored: Parked, dtype: torch.dtype, shards: Group) -> None:
+        self._stored, self._shards = stored, shards
+        self.tensor = stored.tensor.new_empty(len(shards) * stored.tensor.numel(), dtype=dtype)
+        self._values = alias(self.tensor, dtype)
+        self._gathering: tuple[Any, Tensor] | None = None
+
+    def fetch(self) -> None:
+        if len(self._shards) > 1 and not self._stored.moves:  # a parked shard has yet to arrive
+            self._start()
+
+    def wait(self) -> None:
+        self._start()
+        self._finish()
+
+    def drop(self) -> None:
+        self._finish()
+        self._values.untyped_storage().resize_(0)
+
+    def _start(self) -> None:
+        if self._values.untyped_storage().size():
+            return
+        self._values.untyped_storage().resize_(self._values.nbytes)
+        self._stored.wait()
+        stored = self._stored.tensor
+        if len(self._shards) == 1:
+            self._values.copy_(stored.view(-1))
+            return
+        whole = (
+            self._values if stored.dtype == self._values.dtype else torch.empty_like(self._values, dtype=stored.dtype)
+        )
+        self._gathering = self._shards.start_gather(whole, stored), whole
+
+    def _finish(self) -> None:
+        if self._gathering:
+            (work, whole), self._gathering = self._gathering, None
+            with record_function("communication"):
+                work.wait()
+            if whole is not self._values:
+                self._values.copy_(whole)

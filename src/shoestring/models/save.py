@@ -19,6 +19,7 @@ from shoestring.errors import ShoestringError
 from shoestring.models.build import skeleton
 
 SHARD_BYTES = 2**30  # a shard may be copied once on its way to the disk
+INDEX_FILE = "model.safetensors.index.json"
 _TRAINING_FILE = "shoestring.json"
 
 
@@ -64,20 +65,35 @@ def write_description(
 
 
 def write_weights(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
+    files = published_files(without_ties(tensors))
+    write_shards(folder, model, ({name: tensors[name] for name in names} for names in files), len(files))
+
+
+def published_files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """The names that go in each file. A block stays together, since its family may publish several tensors as one."""
+    blocks = (dict(items) for _, items in groupby(tensors.items(), lambda item: _block_of(item[0])))
+    return list(map(list, in_shards(blocks, SHARD_BYTES)))
+
+
+def write_shards(folder: Path, model: PreTrainedModel, shards: Iterable[Mapping[str, Tensor]], count: int) -> None:
     """Under the names and in the shapes that the model's family is published in."""
     blank = skeleton(model.config)  # unlike a loaded model, it does not remember the names that it came with
-    blocks = [dict(items) for _, items in groupby(without_ties(tensors).items(), lambda item: _block_of(item[0]))]
-    shards = list(in_shards(blocks, SHARD_BYTES))
-    weight_map: dict[str, str] = {}
+    index: dict[str, str] = {}
+    total_bytes = 0
     for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
+        name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
         published = revert_weight_conversion(blank, {key: tensor.cpu() for key, tensor in shard.items()})
         save_file({key: tensor.contiguous() for key, tensor in published.items()}, folder / name, {"format": "pt"})
-        weight_map |= dict.fromkeys(published, name)
-    if len(shards) > 1:
-        total_bytes = sum(tensor.nbytes for shard in shards for tensor in shard.values())
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        index |= dict.fromkeys(published, name)
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+    if count > 1:
+        write_index(folder, index, total_bytes)
+
+
+def write_index(folder: Path, files: Mapping[str, str], total_bytes: int) -> None:
+    (folder / INDEX_FILE).write_text(
+        json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2)
+    )
 
 
 def without_ties(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

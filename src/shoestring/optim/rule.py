@@ -85,11 +85,15 @@ def update(
     gradient: Tensor,
     state: dict[str, Tensor],
     noise: tuple[Tensor, Tensor] | None,
+    shift: Tensor | None = None,
 ) -> None:
-    """Changes `weight` and `state` in place. Tensors are (groups, values); `noise` is for the compact precision."""
+    """Changes `weight` and `state` in place. Tensors are (groups, values).
+
+    `noise` is for the compact precision. `shift` comes from other replicas, and shares the update's one rounding.
+    """
     live, gradient_scale, lr, mean_correction, square_correction = scalars.unbind()
     bits = None if noise is None else noise[0] ^ noise[1]
-    value = weight.float()
+    value = weight.float() if shift is None else weight + shift
     gradient = gradient.float().nan_to_num(0.0, 0.0, 0.0) * gradient_scale
     moments = {name: _read(state, name) for name in rule.moments}
     match rule.optimizer:

@@ -1,5 +1,6 @@
 """What a plan costs in memory and time. This mirrors what the engine holds at each stage."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from shoestring.planning.hardware import CUDA_CONTEXT_BYTES
@@ -46,32 +47,48 @@ _UPDATE_BYTES_MOVED = {("exact", False): 70, ("exact", True): 28, ("compact", Fa
 
 
 def memory(work: Workload, plan: Plan) -> Memory:
+    """The fullest GPU, and the RAM of all the workers on a machine."""
+    each = [_worker_memory(share, plan) for share in work.shares]
+    local = [each[index % len(each)].host for index in range(work.team.local_size)]
+    if len(local) < len(each):  # this machine may get any part of the pipeline
+        local = [max(each, key=lambda worker: worker.host_bytes).host] * len(local)
+    host = sum(map(Counter, local), Counter[str]())
     stored_size = STORED_DTYPES[plan.precision].itemsize
-    weights = [unit.parameters * stored_size for unit in work.units]
-    states = [unit.state_bytes for unit in work.units]
-    activations = _Activations(work, plan)
-    resident = {
-        "weights": sum(weights[plan.parked_weights :]),
-        "optimizer state": sum(states[plan.parked_states :]),
-        "working memory": _working_bytes(work, plan, activations, weights, states),
-    }
-    parked = {
-        "weights": sum(weights[: plan.parked_weights]) + work.weight_bytes - sum(weights),
-        "optimizer state": sum(states[: plan.parked_states]),
-        "block inputs": plan.parked_inputs * activations.wave_input,
-        "gradients": 4 * sum(unit.parameters for unit in work.units) * plan.parks_gradients,
-        "program": _PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
-    }
     largest_file = max(
-        min(CHECKPOINT_FILE_BYTES, sum(weights)), *(unit.largest_tensor * stored_size for unit in work.units)
+        min(CHECKPOINT_FILE_BYTES, work.weight_bytes), *(unit.largest_tensor * stored_size for unit in work.units)
     )
     saving = 2 * largest_file * (work.rule is not None)
+    # Workers load one after another, and the whole model passes through RAM before any state is made.
+    not_yet_held = sum(count for name, count in local[-1].items() if name != "program")
+    host["loading and saving"] = max(saving - host["working memory"], work.weight_bytes + largest_file - not_yet_held)
+    return Memory(max(each, key=lambda worker: worker.gpu_bytes).gpu, dict(+host))
+
+
+def _worker_memory(work: Workload, plan: Plan) -> Memory:
+    stored_size, shards = STORED_DTYPES[plan.precision].itemsize, plan.replicas if plan.sharded else 1
+    weights = [unit.parameters * stored_size // shards for unit in work.units]
+    states = [unit.state_bytes // shards for unit in work.units]
+    activations = _Activations(work, plan)
+    resident = Counter(
+        {
+            "weights": sum(weights[plan.parked_weights :]),
+            "optimizer state": sum(states[plan.parked_states :]),
+            "working memory": _working_bytes(work, plan, activations, weights, states),
+        }
+    )
+    parked = Counter(
+        {
+            "weights": sum(weights[: plan.parked_weights]) + work.idle_parameters * stored_size,
+            "optimizer state": sum(states[: plan.parked_states]),
+            "block inputs": min(plan.parked_inputs, work.blocks) * activations.wave_input * work.waves_under_way,
+            "gradients": 4 * sum(unit.trained for unit in work.units) // shards * plan.parks_gradients,
+            "replica sync": work.exchange_bytes,
+            "program": _PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
+        }
+    )
     if plan.device == "cpu":
-        resident["working memory"] = max(resident["working memory"], saving)
-        return Memory({}, _nonzero({name: resident.get(name, 0) + parked.get(name, 0) for name in resident | parked}))
-    # The model passes through RAM on its way to the GPU, before anything else is parked.
-    passing = max(saving, work.weight_bytes + largest_file + parked["program"] - sum(parked.values()))
-    return Memory(_nonzero(resident | {"CUDA": CUDA_CONTEXT_BYTES}), _nonzero(parked | {"loading and saving": passing}))
+        return Memory({}, dict(resident + parked))
+    return Memory(dict(resident + Counter(CUDA=CUDA_CONTEXT_BYTES)), dict(+parked))
 
 
 class _Activations:
@@ -102,72 +119,86 @@ class _Activations:
 def _working_bytes(work: Workload, plan: Plan, sizes: _Activations, weights: list[int], states: list[int]) -> int:
     """The worst moment of a step: the head, some block's backward, or the embedding's update."""
     units, last = work.units, len(work.units) - 1
-    widened = plan.precision == "compact" and plan.compute != "bf16"
+    # Bytes a parameter of the working copy: widened, or gathered from the shards for this stage and the next.
+    copied = sizes.weight_size * (3 if plan.sharded else plan.precision == "compact" and plan.compute != "bf16")
     passing = [
         weights[index] * (index < plan.parked_weights)
         + states[index] * (index < plan.parked_states)
-        + 4 * unit.parameters * plan.parks_gradients
+        + 4 * unit.trained * plan.parks_gradients
         for index, unit in enumerate(units)
     ]
     tied = work.head_parameters - units[last].parameters
     tied_table = tied * STORED_DTYPES[plan.precision].itemsize * (plan.parked_weights > 0)
     everything = sum(unit.parameters for unit in units)
-    head = sizes.logits + sizes.head_cast + tied_table + 4 * work.head_parameters * widened
+    head = sizes.logits + sizes.head_cast + tied_table + work.head_parameters * min(copied, sizes.weight_size)
     if work.rule is None:
-        block = sizes.micro_block + 8 * max(unit.parameters for unit in units) * widened
+        block = sizes.micro_block + 2 * max(unit.parameters for unit in units) * copied
         peak = max(head, block) + sum(sorted(passing)[-3:]) + 3 * sizes.wave_input + sizes.wave_masks
-        return int(_ALLOCATOR_SLACK[plan.device] * (peak + 4 * everything * (widened and not plan.splits)))
+        return int(_ALLOCATOR_SLACK[plan.device] * (peak + everything * copied * (not plan.splits)))
 
     several_waves = work.rows > plan.micro_rows * plan.wave_size
     holds = several_waves or (work.rule.clip_by == "model" and not plan.parks_gradients) or not plan.splits
+    holds = holds or work.team.stages > 1
     summed = work.rows > plan.micro_rows
 
     def fresh_gradient(parameters: int, accumulates: bool) -> int:
-        return parameters * (sizes.weight_size + 4 * (accumulates and not holds))
+        return parameters * (sizes.weight_size * (1 + 2 * (plan.replicas > 1)) + 4 * (accumulates and not holds))
 
     def tape(depth: int) -> float:
         """What the blocks up to `depth` hold for their backward."""
         recomputed = min(depth, plan.recomputed_blocks)
         inputs = max(0, recomputed - plan.parked_inputs) + min(2, plan.parked_inputs) + 2
-        return (depth - recomputed) * plan.wave_size * sizes.micro_block + inputs * sizes.wave_input + sizes.wave_masks
+        kept = (depth - recomputed) * plan.wave_size * sizes.micro_block
+        return work.waves_under_way * (kept + inputs * sizes.wave_input + sizes.wave_masks)
 
     chunked = summed or plan.head_tokens < plan.micro_rows * plan.seq_len
     moments = [
         tape(work.blocks) + head + fresh_gradient(work.head_parameters, chunked) + sum(passing[last - 1 :]),
-        4 * units[0].parameters * (not holds) + 4 * units[0].parameters * widened + sum(passing[:2]) + tape(0),
+        4 * units[0].trained * ((not holds) + (plan.replicas > 1))
+        + units[0].parameters * min(copied, 4)
+        + sum(passing[:2])
+        + tape(0),
     ]
     for depth in range(1, last):
         rebuilt = sizes.micro_block * (_BACKWARD_GROWTH - (depth > plan.recomputed_blocks))
-        gradients = fresh_gradient(units[depth].parameters, summed) + 4 * tied * (not holds)
-        window = sum(passing[depth - 1 : depth + 2]) + 4 * units[depth].parameters * widened
+        gradients = fresh_gradient(units[depth].trained, summed) + 4 * tied * (not holds)
+        window = sum(passing[depth - 1 : depth + 2]) + units[depth].parameters * copied
         moments.append(tape(depth) + rebuilt + gradients + window + tied_table * (depth == last - 1))
-    whole = 0 if plan.splits else everything * (sizes.weight_size * summed + 4 * widened)
+    whole = 0 if plan.splits else everything * (sizes.weight_size * summed + min(copied, 4))
     update = UPDATE_SLICE_VALUES[plan.device] * 4 * _UPDATE_TEMPORARIES
-    return int(_ALLOCATOR_SLACK[plan.device] * (max(moments) + 4 * everything * holds + whole + update))
+    held = 4 * sum(unit.trained for unit in units) * work.active_share * holds
+    borrowed = tied * 2 * (sizes.weight_size + 4) * (plan.stage_starts != (0,) and not units[0].parameters)
+    return int(_ALLOCATOR_SLACK[plan.device] * (max(moments) + held + borrowed + whole + update))
 
 
 def step_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
+    """Without any time on the network. A pipeline's workers idle while it fills and empties."""
+    micro_batches = -(-work.replica_rows // plan.micro_rows)
+    return max(_worker_seconds(share, plan, speed) for share in work.shares) * (
+        1 + (work.team.stages - 1) / micro_batches
+    )
+
+
+def _worker_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
     blocks, head = work.forward_flops_per_token
-    passes = 3 if work.rule else 1
-    flops = work.rows * plan.seq_len * (blocks * (passes + plan.recomputed_blocks / work.blocks) + head * passes)
+    recomputed = min(1, plan.recomputed_blocks / work.blocks)
+    flops = work.rows * plan.seq_len * (blocks * (work.passes + recomputed) + head * work.passes)
+    updated = work.active_share / (plan.replicas if plan.sharded else 1)
     micro_batches = -(-work.rows // plan.micro_rows)
     parameters = sum(unit.parameters for unit in work.units)
     # Every micro-batch reads the weights and adds to the gradients.
     moved = parameters * micro_batches * 16
-    moved += parameters * _UPDATE_BYTES_MOVED[plan.precision, plan.compiles_update] * (work.rule is not None)
+    trained = sum(unit.trained for unit in work.units) * (work.rule is not None)
+    moved += int(trained * updated) * _UPDATE_BYTES_MOVED[plan.precision, plan.compiles_update]
     computing = flops / speed.flops / _MATMUL_SHARE[plan.compiles_blocks] + moved / speed.memory_bytes_per_second
     launching = speed.launch_seconds * work.blocks * micro_batches
     parked_weights = sum(unit.parameters for unit in work.units[: plan.parked_weights])
     crossing = (
-        sum(unit.state_bytes for unit in work.units[: plan.parked_states])
+        sum(unit.state_bytes for unit in work.units[: plan.parked_states]) * updated
         + parked_weights * STORED_DTYPES[plan.precision].itemsize
-        + 4 * parameters * plan.parks_gradients
+        + 4 * trained * updated * plan.parks_gradients
     ) / speed.bus_bytes_per_second
     if plan.device == "cpu":
         return computing + launching + 2 * crossing
     # State crosses during backward, which is about three quarters of a step.
     return max(computing, launching, computing / 4 + crossing)
-
-
-def _nonzero(parts: dict[str, int]) -> dict[str, int]:
-    return {name: count_bytes for name, count_bytes in parts.items() if count_bytes}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from shoestring.config.sections import Placement
@@ -54,11 +55,14 @@ class Forecast:
 
     def lines(self) -> list[str]:
         work, plan, hardware = self.work, self.plan, self.hardware
-        parameters = f"{work.parameters / 1e9:.2f}B" if work.parameters >= 1e9 else f"{work.parameters / 1e6:.3g}M"
+        parameters = f"{work.parameters / 1e9:.2f}B" if work.parameters >= 1e9 else f"{work.parameters / 1e6:.1f}M"
         assumed = "" if hardware.present else ", if it is as fast as a current 24 GB card"
+        assumed += ", plus any wait for the network" * (work.team.replicas * work.team.stages > 1)
         rows = {
             "Model": f"{work.family}, {parameters} parameters, {work.blocks} blocks",
             "Device": f"{hardware.name}; {plan.precision} precision, {plan.compute} compute",
+            "Workers": self._team(),
+            "Freezes": work.passes < 3 and f"{3 - work.passes:.0%} of the parameters",
             "Plan": "; ".join(self._choices()),
             "GPU": self.memory.gpu and _tier(self.memory.gpu, hardware.gpu_budget_bytes),
             "RAM": _tier(self.memory.host, hardware.host_budget_bytes),
@@ -86,11 +90,17 @@ class Forecast:
         advice = f"It would fit with {remedies}." if remedies else "It takes more memory, or a smaller model."
         return f"This does not fit: it needs {', and '.join(lacks)}. {advice}"
 
+    def _team(self) -> str:
+        team, starts = self.work.team, [1, *self.plan.stage_starts[1:], self.work.blocks + 1]
+        parts = [f"{team.replicas} replicas, {'sharded' if team.sharded else 'each whole'}"] * (team.replicas > 1)
+        blocks = " + ".join(str(stop - start) for start, stop in pairwise(starts))
+        return "; ".join(parts + [f"a pipeline of {blocks} blocks"] * (team.stages > 1))
+
     def _choices(self) -> Iterator[str]:
         work, plan = self.work, self.plan
         if not plan.splits:
             yield "whole model at once, since it cannot be split into blocks"
-        yield f"{plan.micro_rows} of {work.rows} rows at a time"
+        yield f"{plan.micro_rows} of {work.replica_rows} rows at a time"
         if not work.anatomy.packs:
             yield "one example a row, since this model would let packed ones see each other"
         if plan.recomputed_blocks:

@@ -33,11 +33,11 @@ class Hardware:
     present: bool = True  # false for a GPU that is only being planned for
 
 
-def detect(placement: Placement, hypothetical: bool = False) -> Hardware:
+def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1) -> Hardware:
     """With `hypothetical`, budgets are taken at their word, even for a GPU that is not here."""
-    host_bytes = placement.host_memory or free_host_bytes()
+    host_bytes = placement.host_memory or free_host_bytes(local_size)
     if not hypothetical:
-        host_bytes = min(host_bytes, free_host_bytes())
+        host_bytes = min(host_bytes, free_host_bytes(local_size))
     if placement.device != "cpu" and torch.cuda.is_available():
         # Without expandable segments, tensors of many sizes coming and going fragment the GPU's memory.
         if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
@@ -69,9 +69,11 @@ def enforce(hardware: Hardware) -> None:
         torch.cuda.reset_peak_memory_stats()
 
 
-def free_host_bytes() -> int:
-    """What this process could hold in all: what it holds now, and what the machine and its container have left."""
-    return psutil.Process().memory_info().rss + min([psutil.virtual_memory().available, *container_room_bytes()])
+def free_host_bytes(local_size: int = 1) -> int:
+    """What the workers could hold in all: what they hold now, and what the machine and its container have left."""
+    return local_size * psutil.Process().memory_info().rss + min(
+        [psutil.virtual_memory().available, *container_room_bytes()]
+    )
 
 
 def container_room_bytes(

@@ -16,7 +16,7 @@ UPDATE_SLICE_VALUES = {"cpu": 2**17, "cuda": 2**22}
 
 @dataclass(frozen=True)
 class Plan:
-    """Counts of units and blocks are from the first one on."""
+    """Counts of units and blocks are from each worker's first one on."""
 
     device: Device
     precision: Precision
@@ -26,6 +26,9 @@ class Plan:
     micro_rows: int
     wave_size: int  # micro-batches that pass through each stage together
     head_tokens: int  # most positions whose logits exist at once
+    replicas: int = 1
+    sharded: bool = False  # each replica stores only its share of every weight and its state
+    stage_starts: tuple[int, ...] = (0,)  # where each worker of a pipeline begins: 0 is the entry, 1 the first block
     recomputed_blocks: int = 0
     parked_inputs: int = 0
     parked_states: int = 0
@@ -34,3 +37,9 @@ class Plan:
     flex_attention: bool = False
     compiles_blocks: bool = False
     compiles_update: bool = False  # and the loss
+
+    @property
+    def rows_at_once(self) -> int:
+        """Enough to keep every worker busy."""
+        stages = len(self.stage_starts)
+        return self.micro_rows * self.wave_size * self.replicas * (4 * stages if stages > 1 else 1)

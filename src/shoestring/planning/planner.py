@@ -26,7 +26,8 @@ def choose_numbers(numbers: Numbers, hardware: Hardware) -> tuple[Precision, Com
 
 def make_plan(work: Workload, hardware: Hardware, placement: Placement, compute: Compute) -> Plan:
     """The fastest plan that fits or, where none does, the one that comes nearest."""
-    base = Plan(hardware.device, work.precision, compute, work.anatomy.splits, work.seq_len, work.rows, 1, 1)
+    base = Plan(hardware.device, work.precision, compute, work.anatomy.splits, work.seq_len, work.replica_rows, 1, 1)
+    base = replace(base, replicas=work.team.replicas, sharded=work.team.sharded, stage_starts=work.stage_starts)
     base = _with_compiling(work, base, placement)
     options = [_fitted(work, shape, hardware, placement) for shape in _shapes(work, base, placement)]
     fitting = [plan for plan in options if fits(work, plan, hardware)]
@@ -64,17 +65,17 @@ def _with_compiling(work: Workload, plan: Plan, placement: Placement) -> Plan:
 def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:
     """Ways to cut up a step, in the order of preference."""
     most_rows = max(1, _MOST_MICRO_TOKENS[base.device] // work.seq_len)
-    even_sizes = {-(-work.rows // count) for count in range(1, work.rows + 1)}
+    even_sizes = {-(-work.replica_rows // count) for count in range(1, work.replica_rows + 1)}
     sizes = sorted((size for size in even_sizes if size <= most_rows), reverse=True)
     # Each at most three quarters of the one before, since near neighbours differ too little to be worth trying.
     spaced = sizes[:1]
     for size in sizes:
         spaced += [size] * (size <= 0.75 * spaced[-1])
     for logits in _LOGITS_AT_ONCE[base.device]:
-        for rows in [min(placement.micro_batch, work.rows)] if placement.micro_batch else spaced:
-            count = -(-work.rows // rows)
-            wave_sizes = [count] if placement.offload == "host" else [count, 1]
-            for wave_size in dict.fromkeys(wave_sizes) if base.splits else [1]:
+        for rows in [min(placement.micro_batch, work.replica_rows)] if placement.micro_batch else spaced:
+            count = -(-work.replica_rows // rows)
+            wave_sizes = [count] if placement.offload == "host" or base.sharded else [count, 1]
+            for wave_size in dict.fromkeys(wave_sizes) if base.splits and work.team.stages == 1 else [1]:
                 yield replace(base, micro_rows=rows, wave_size=wave_size, head_tokens=max(1, logits // work.vocabulary))
 
 
@@ -106,7 +107,12 @@ def _parking_ladder(work: Workload, plan: Plan) -> Iterator[Plan]:
             yield (plan := replace(plan, parked_inputs=count))
         for count in range(1, len(work.units) + 1) if work.rule.moments else ():
             yield (plan := replace(plan, parked_states=count))
-        if work.rule.clip_by == "model" and plan.splits and plan.micro_rows * plan.wave_size >= work.rows:
+        if (
+            work.rule.clip_by == "model"
+            and plan.splits
+            and plan.micro_rows * plan.wave_size >= work.replica_rows
+            and work.team.stages == 1
+        ):
             yield (plan := replace(plan, parks_gradients=True))
     for count in range(1, len(work.units) + 1) if plan.splits else ():
         yield (plan := replace(plan, parked_weights=count))

@@ -1,24 +1,31 @@
 """The sizes that a plan depends on, read from a model that has no weights."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
 from transformers import PreTrainedModel
 
+from shoestring.config import Config
 from shoestring.config.sections import Precision
 from shoestring.models import attention
-from shoestring.models.layout import Anatomy, block_modules, lay_out
+from shoestring.models.layout import Anatomy, block_modules, lay_out, token_shares
 from shoestring.models.probe import chosen_experts, matrix_widths
 from shoestring.models.routing import Routing
+from shoestring.optim.freezing import Freezer
 from shoestring.optim.rule import Rule, state_bytes
+from shoestring.parallel.exchange import Method
 from shoestring.planning.plan import STORED_DTYPES
+from shoestring.planning.team import Team
 
 
 @dataclass(frozen=True)
 class UnitSize:
     parameters: int
+    trained: int  # those that ever train
     largest_tensor: int
     state_bytes: int
 
@@ -27,11 +34,12 @@ class UnitSize:
 class Workload:
     family: str
     anatomy: Anatomy
-    shapes: tuple[tuple[torch.Size, ...], ...]  # of each unit's weights
+    shapes: tuple[dict[str, torch.Size], ...]  # of each unit's weights
     parameters: int  # all that are loaded, with those of parts that text never reaches
+    idle_parameters: int  # those
     head_parameters: int  # with a tied table
-    block_parameters_per_token: int  # a mixture of experts uses only some
-    block_widths: int  # see `matrix_widths`; the mean over the blocks
+    block_parameters_per_token: float  # a mixture of experts uses only some
+    block_widths: float  # see `matrix_widths`; the mean over the blocks
     width: int
     heads: int
     vocabulary: int
@@ -41,47 +49,65 @@ class Workload:
     routed: bool
     precision: Precision
     rule: Rule | None  # none when only evaluating
+    freezer: Freezer
+    exchanges: bool  # replicas keep a shared copy of the weights
+    team: Team
     rows: int
     seq_len: int
     packed: bool
     steps: int
+    waves_under_way: int = 1  # more at the start of a pipeline
 
     @classmethod
     def of(
         cls,
         model: PreTrainedModel,
         anatomy: Anatomy,
+        config: Config,
         precision: Precision,
-        rule: Rule | None,
+        team: Team,
         *,
         rows: int,
         seq_len: int,
         packed: bool = False,
-        steps: int = 1,
+        steps: int = 0,
     ) -> Self:
+        """With no `steps`, it is only evaluated."""
         text, weights = model.config.get_text_config(), dict(model.named_parameters())
         blocks, experts = block_modules(model, anatomy.blocks) or [model], chosen_experts(model)
-        in_blocks = [weight for block in blocks for weight in block.parameters()]
+        shares = list(zip(blocks, token_shares(model, anatomy.blocks) or [1], strict=True))
+        shapes = tuple({name: weights[name].shape for name in names} for names in lay_out(model, anatomy).units)
+        fixed = frozenset(name for name, weight in weights.items() if not weight.requires_grad)
+        parameters, routed = (
+            sum(w.numel() for w in weights.values()),
+            Routing(model, config.model.router_loss).weight > 0,
+        )
+        team.refuse_pipeline_of(len(blocks), anatomy.splits, routed)
         return cls(
             family=model.config.model_type,
             anatomy=anatomy,
-            shapes=tuple(tuple(weights[name].shape for name in names) for names in lay_out(model, anatomy).units),
-            parameters=sum(weight.numel() for weight in weights.values()),
+            shapes=shapes,
+            parameters=parameters,
+            idle_parameters=parameters - sum(shape.numel() for unit in shapes for shape in unit.values()),
             head_parameters=sum(weights[name].numel() for name in anatomy.head),
             block_parameters_per_token=sum(
-                weight[0].numel() * min(experts, len(weight)) if weight.ndim == 3 and experts > 1 else weight.numel()
-                for weight in in_blocks
+                share * weight.numel() * (min(1, experts / len(weight)) if weight.ndim == 3 and experts > 1 else 1)
+                for block, share in shares
+                for weight in block.parameters()
             ),
-            block_widths=sum(matrix_widths(block, experts) for block in blocks) // len(blocks),
+            block_widths=sum(share * matrix_widths(block, experts) for block, share in shares) / len(blocks),
             width=getattr(text, "hidden_size", None) or model.get_input_embeddings().weight.shape[1],
             heads=getattr(text, "num_attention_heads", None) or 0,
             vocabulary=len(model.get_output_embeddings().weight),
             builds_scores=attention.builds_scores(model),
             drops_attention=attention.dropout_rate(model) > 0,
             can_flex=attention.can_flex(model),
-            routed=Routing(model, 1.0).weight > 0,
+            routed=routed or experts > 1,
             precision=precision,
-            rule=rule,
+            rule=Rule.of(config.learning) if steps else None,
+            freezer=Freezer(config.freezing, shapes, fixed, config.job.seed),
+            exchanges=team.replicas > 1 and Method.of(config.syncing) is not None,
+            team=team,
             rows=rows,
             seq_len=seq_len,
             packed=packed,
@@ -90,14 +116,57 @@ class Workload:
 
     @cached_property
     def units(self) -> list[UnitSize]:
-        return [
-            UnitSize(
-                sum(shape.numel() for shape in shapes),
-                max((shape.numel() for shape in shapes), default=0),
-                sum(state_bytes(self.rule, shape, self.precision) for shape in shapes) if self.rule else 0,
+        sizes, rule = [], self.rule
+        for unit in self.shapes:
+            trained = [shape for name, shape in unit.items() if name not in self.freezer.never_trained]
+            counts = [shape.numel() for shape in unit.values()]
+            state = sum(state_bytes(rule, shape, self.precision) for shape in trained) if rule else 0
+            sizes.append(UnitSize(sum(counts), sum(shape.numel() for shape in trained), max(counts, default=0), state))
+        return sizes
+
+    @cached_property
+    def active_share(self) -> float:
+        """Of the parameters that ever train, the share that trains at a time."""
+        shapes = (
+            shape
+            for unit in self.freezer.units
+            for name, shape in unit.items()
+            if name not in self.freezer.never_trained
+        )
+        return self.freezer.summary_at(0)["active_parameters"] / sum(map(math.prod, shapes))
+
+    @cached_property
+    def stage_starts(self) -> tuple[int, ...]:
+        """Where each worker of a pipeline begins. The last takes fewer blocks, by what the head costs."""
+        blocks, head = self.forward_flops_per_token
+        stages, head_blocks = self.team.stages, head / blocks * self.blocks
+        if stages == 1:
+            return (0,)
+        early = self.blocks - max(1, round((self.blocks + head_blocks) / stages - head_blocks))
+        counts = [(early + index) // (stages - 1) for index in range(stages - 1)]
+        return (0, *(1 + total for total in accumulate(counts)))
+
+    @cached_property
+    def shares(self) -> list["Workload"]:
+        """What each worker of one replica has to do."""
+        shares, last = [], len(self.shapes) - 1
+        for index, (start, stop) in enumerate(pairwise([*self.stage_starts, last + 1])):
+            blocks, has_head = self.shapes[max(1, start) : min(stop, last)], stop > last
+            share = replace(
+                self,
+                shapes=({} if start else self.shapes[0], *blocks, self.shapes[-1] if has_head else {}),
+                head_parameters=self.head_parameters * has_head,
+                vocabulary=self.vocabulary * has_head,
+                block_parameters_per_token=self.block_parameters_per_token * max(1, len(blocks)) / self.blocks,
+                rows=self.replica_rows,
+                waves_under_way=self.team.stages - index,
             )
-            for shapes in self.shapes
-        ]
+            shares.append(share)
+        return shares
+
+    @property
+    def replica_rows(self) -> int:
+        return -(-self.rows // self.team.replicas)
 
     @property
     def weight_bytes(self) -> int:
@@ -108,8 +177,13 @@ class Workload:
         return self.weight_bytes + sum(unit.state_bytes for unit in self.units)
 
     @property
+    def exchange_bytes(self) -> int:
+        """The shared copy and this worker's part of the residual, in fp32."""
+        return int(4 * sum(unit.trained for unit in self.units) * (1.1 + 1 / self.team.replicas)) * self.exchanges
+
+    @property
     def blocks(self) -> int:
-        return max(1, len(self.units) - 2)
+        return max(1, len(self.shapes) - 2)
 
     @property
     def forward_flops_per_token(self) -> tuple[float, float]:
@@ -117,7 +191,12 @@ class Workload:
         attention_flops = 2 * self.blocks * self.seq_len * self.width if self.heads else 0
         return 2 * self.block_parameters_per_token + attention_flops, 2 * self.head_parameters
 
+    @cached_property
+    def passes(self) -> float:
+        """A step's work in forward passes, without recomputation. A frozen weight spares one of backward's two."""
+        trained = sum(unit.trained for unit in self.units) / sum(unit.parameters for unit in self.units)
+        return 2 + trained * self.active_share if self.rule else 1
+
     def training_flops(self, tokens: int, scored_tokens: int) -> float:
-        """Forward and backward, without recomputation."""
         blocks, head = self.forward_flops_per_token
-        return 3 * (blocks * tokens + head * scored_tokens)
+        return self.passes * (blocks * tokens + head * scored_tokens)

@@ -19,7 +19,7 @@ def eval_every(setup: Setup) -> int:
     return saving.eval_every or default
 
 
-def refuse_unless_disk_suffices(setup: Setup, folder: RunFolder, steps_done: int) -> None:
+def refuse_unless_disk_suffices(setup: Setup, folder: RunFolder, steps_done: int, leads: bool) -> None:
     saving, work = setup.config.saving, setup.forecast.work
     steps = work.steps - steps_done
     evaluations = steps // eval_every(setup) if setup.held_out else 0
@@ -31,6 +31,11 @@ def refuse_unless_disk_suffices(setup: Setup, folder: RunFolder, steps_done: int
     needed_bytes = (
         new_checkpoints * (work.checkpoint_bytes + _DESCRIPTION_BYTES) + work.weight_bytes + _DESCRIPTION_BYTES
     )
+    if not leads:
+        needed_bytes = 0
+    if work.team.replicas > 1 and setup.config.syncing.sync != "exact":  # each worker also keeps its own state
+        own_bytes = (work.checkpoint_bytes + work.exchange_bytes) // work.team.stages
+        needed_bytes += new_checkpoints * work.team.local_size * own_bytes
     nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
     if needed_bytes > (free_bytes := shutil.disk_usage(nearest).free):
         raise UserError(

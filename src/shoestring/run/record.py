@@ -3,7 +3,6 @@
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from platform import python_version
@@ -42,7 +41,7 @@ def first_record(setup: Setup) -> dict[str, Any]:
         "git_commit": _git_commit(),
         "data_fingerprints": setup.corpus.fingerprints,
         "train_tokens": setup.corpus.train_tokens,
-        "plan": asdict(setup.forecast.plan),
+        "plan": None,
         "before": None,  # each source's held-out score at step 0
         "result_step": None,  # of the weights in model/
         "finished": False,

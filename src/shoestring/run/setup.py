@@ -1,28 +1,42 @@
 """Everything that is worked out before any weight loads."""
 
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from shoestring.config import Config
+from shoestring.config import LEARNING_SECTIONS, Config, flag
 from shoestring.data import Batches, Corpus, Rows, prepare
 from shoestring.data.cache import Store
 from shoestring.data.encoding import UNSCORED_BIT
-from shoestring.engine.engine import Engine
+from shoestring.engine.engine import Engine, Learner
 from shoestring.errors import UserError
 from shoestring.models.build import load_model, skeleton
 from shoestring.models.probe import examine
 from shoestring.models.source import Source, load_tokenizer
 from shoestring.models.stack import Stack
-from shoestring.optim.rule import Rule
+from shoestring.parallel.crew import Crew
 from shoestring.planning.forecast import Forecast
-from shoestring.planning.hardware import detect, enforce
+from shoestring.planning.hardware import Hardware, detect, enforce
 from shoestring.planning.plan import STORED_DTYPES
 from shoestring.planning.planner import choose_numbers, make_plan
+from shoestring.planning.team import Team
 from shoestring.planning.workload import Workload
 
+_PATHS = {
+    "model",
+    "data",
+    "out",
+    "tokenizer",
+    "architecture",
+    "guide",
+    "eval_data",
+    "test_data",
+    "order",
+    "chat_template",
+}
 _SMALL_EPOCH_STEPS = 100
 _RATE_TIMES_WIDTH = 0.06  # 1e-4 for a 135M model, 1.5e-5 for an 8B one
 
@@ -39,12 +53,13 @@ class Setup:
     forecast: Forecast
 
 
-def set_up(config: Config, source: Source, hypothetical: bool = False) -> Setup:
+def set_up(config: Config, source: Source, workers: int, local_size: int, hypothetical: bool = False) -> Setup:
+    team = Team.of(config, workers, local_size)
     if config.learning.nesterov and not config.learning.momentum:
         raise UserError("--nesterov needs a --momentum above 0.")
     if config.learning.momentum and config.learning.optimizer != "sgd":
         raise UserError("--momentum is for --optimizer sgd. AdamW's is --beta1.")
-    hardware = detect(config.placement, hypothetical)
+    hardware = detect(config.placement, hypothetical, local_size)
     tokenizer = load_tokenizer(source)
     corpus = prepare(
         config.job.data, tokenizer, config.data, seed=config.job.seed, context_tokens=source.context_tokens
@@ -57,8 +72,9 @@ def set_up(config: Config, source: Source, hypothetical: bool = False) -> Setup:
     work = Workload.of(
         skeleton(source.config, vocabulary),
         anatomy,
+        config,
         precision,
-        Rule.of(config.learning),
+        team,
         rows=batches.rows,
         seq_len=corpus.seq_len,
         packed=batches.packed,
@@ -88,12 +104,52 @@ def needed_vocabulary(source: Source, tokenizer: PreTrainedTokenizerBase, stores
     return len(tokenizer) if any((piece & ~UNSCORED_BIT >= rows).any() for piece in pieces) else rows
 
 
-def load_engine(source: Source, forecast: Forecast, vocabulary: int, seed: int) -> Engine:
-    enforce(forecast.hardware)
-    model = load_model(source, STORED_DTYPES[forecast.plan.precision], vocabulary, seed)
-    return Engine(
-        Stack(model, forecast.work.anatomy, source.settings.router_loss), forecast.plan, forecast.work.rule, seed
+def agree(setup: Setup, crew: Crew) -> Setup:
+    """Refuses workers that would learn different things, and gives all the plan that the smallest machine allows."""
+    if len(crew.everyone) == 1:
+        return setup
+    config, forecast = setup.config, setup.forecast
+    settings = config.flat(*LEARNING_SECTIONS, "saving") | {
+        name: getattr(config.workers, name) for name in ("pipeline_stages", "shard")
+    }
+    own = {flag(name): value for name, value in settings.items() if name not in _PATHS} | {
+        "the data": list(setup.corpus.fingerprints.values()),
+        "the tokenizer": setup.corpus.train_tokens,
+        "the model": forecast.work.parameters,
+        "the device": forecast.plan.device,
+    }
+    first, *others = crew.everyone.share(own)
+    for rank, other in enumerate(others, 1):
+        if differing := [name for name in first if other[name] != first[name]]:
+            raise UserError(
+                f"Worker {rank} differs from worker 0 in {', '.join(differing)}. Give all the same command and files."
+            )
+    machines = crew.everyone.share([asdict(forecast.hardware), crew.local_size])
+    hardware = replace(
+        Hardware(**machines[0][0]),
+        gpu_budget_bytes=min(machine["gpu_budget_bytes"] for machine, _ in machines),
+        host_budget_bytes=min(machine["host_budget_bytes"] // count for machine, count in machines) * machines[0][1],
     )
+    work = replace(forecast.work, team=replace(forecast.work.team, local_size=machines[0][1]))
+    placement = type(config.placement)(**crew.from_leader(config.flat("placement")))
+    return replace(
+        setup, forecast=Forecast(work, hardware, placement, make_plan(work, hardware, placement, forecast.plan.compute))
+    )
+
+
+def load_engine(source: Source, forecast: Forecast, config: Config, vocabulary: int, crew: Crew) -> tuple[Engine, int]:
+    """Also a checksum of the weights as they were loaded."""
+    work, seed = forecast.work, config.job.seed
+    learner = Learner(work.rule, work.freezer, config.syncing, seed) if work.rule else None
+    enforce(forecast.hardware)
+    for turn in range(max(crew.everyone.share(crew.local_size))):  # so that a machine holds the whole model only once
+        with crew.together():
+            if turn == crew.local_rank:
+                model = load_model(source, STORED_DTYPES[forecast.plan.precision], vocabulary, seed)
+                samples = (weight.detach().flatten()[:1024].float().numpy().tobytes() for weight in model.parameters())
+                checksum = zlib.crc32(b"".join(samples))
+                engine = Engine(Stack(model, work.anatomy, source.settings.router_loss), forecast.plan, crew, learner)
+    return engine, checksum
 
 
 def _default_rate(config: Config, width: int) -> float:

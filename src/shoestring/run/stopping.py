@@ -6,19 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os import write
 
-from shoestring.errors import ShoestringError
-
-
-class Interrupted(ShoestringError):
-    """A signal stopped the run, and its work is saved."""
-
-    def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
-        self.exit_status = 128 + signal_number
-
 
 @contextmanager
-def stop_requests() -> Iterator[list[int]]:
+def stop_requests(quiet: bool = False) -> Iterator[list[int]]:
     """Yields the signals received so far. A second Ctrl-C raises KeyboardInterrupt at once."""
     received: list[int] = []
 
@@ -27,7 +17,7 @@ def stop_requests() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
         with suppress(OSError):  # not through a stream, which the interrupted code may be holding
-            write(2, b"\nStopping after this step. Ctrl-C again leaves without saving it.\n")
+            write(2, b"" if quiet else b"\nStopping after this step. Ctrl-C again leaves without saving it.\n")
 
     wanted = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     in_main_thread = threading.current_thread() is threading.main_thread()

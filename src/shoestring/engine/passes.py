@@ -1,0 +1,221 @@
+"""Forward and backward for one wave: each stage runs over all its micro-batches before the next stage starts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.profiler import record_function
+
+from shoestring.engine.feed import head_chunks
+from shoestring.engine.holdings import Holdings
+from shoestring.engine.kernels import Kernels
+from shoestring.engine.parking import Bus, Movable, Parked, Window
+from shoestring.models.stack import MicroBatch, Stack, run_block, summed_loss
+from shoestring.parallel.crew import Crew
+from shoestring.planning.plan import DTYPES, Plan
+
+
+@dataclass
+class _Trace:
+    """What one micro-batch's pass through one stage leaves for backward. It does not keep the output alive."""
+
+    entering: Tensor | None
+    output: GradientEdge | None
+    side_outputs: list[Tensor] = field(default_factory=list)
+    side_gradients: list[tuple[GradientEdge, Tensor]] = field(default_factory=list)
+
+
+@dataclass
+class Wave:
+    micros: list[MicroBatch]
+    seeds: list[int] = field(default_factory=list)  # of each micro-batch's dropout
+    slot: int = 0  # tells apart the waves that a pipeline has under way
+    flowing: list[Tensor] = field(default_factory=list)  # hidden states on the way up, their gradients on the way down
+    traces: dict[int, list[_Trace]] = field(default_factory=dict)
+    parked_inputs: dict[int, list[Parked]] = field(default_factory=dict)
+
+
+Sums = defaultdict[str, Tensor]
+
+
+class Passes:
+    def __init__(self, stack: Stack, plan: Plan, crew: Crew, holdings: Holdings, bus: Bus, kernels: Kernels) -> None:
+        self._stack, self._plan, self._crew, self._holdings = stack, plan, crew, holdings
+        self._bus, self._kernels, self.window = bus, kernels, Window()
+        self._stages, self._depths = stack.layout.stages, holdings.depths
+        self._head = len(self._stages) - 1
+        self._shelves: dict[tuple[int, int, int], Tensor] = {}
+        self.lowest_trained = 0  # backward goes no further down than this stage
+
+    def forward(self, wave: Wave) -> None:
+        """This worker's stages, but for the head. With gradients on, it leaves the traces that backward needs."""
+        training, line = torch.is_grad_enabled(), self._crew.forward
+        if self._depths.start:
+            with torch.no_grad(), self._autocast():
+                for micro in wave.micros:
+                    self._enter_for_arguments(micro)
+            wave.flowing = [line.receive(line.index - 1, self._bus.device) for _ in wave.micros]
+        for depth in self._depths:
+            if depth == self._head:
+                return
+            traced = training and depth >= self.lowest_trained
+            if traced and depth and self._holdings.counts(depth - 1, self._plan.parked_inputs):
+                wave.parked_inputs[depth] = [
+                    self._shelve(state, (depth, wave.slot, index)) for index, state in enumerate(wave.flowing)
+                ]
+            self._enter(depth, wave.parked_inputs.get(depth, []), self._needs(depth + 1))
+            entering = [state.detach().requires_grad_(traced and depth > self.lowest_trained) for state in wave.flowing]
+            wave.flowing, wave.traces[depth] = [], []
+            for index, micro in enumerate(wave.micros):
+                self._reseed(wave, index, depth)
+                with torch.set_grad_enabled(traced):
+                    output, side_outputs = self._run_stage(depth, entering[index] if depth else None, micro)
+                wave.flowing.append(output)
+                wanted = entering[index] if depth and entering[index].requires_grad else None
+                wave.traces[depth].append(
+                    _Trace(wanted, get_gradient_edge(output) if output.requires_grad else None, side_outputs)
+                )
+        while wave.flowing:
+            line.send(wave.flowing.pop(0), line.index + 1)
+
+    def backward(self, wave: Wave, scale: float, sums: Sums, updating: bool) -> Iterator[int]:
+        """Adds the wave's loss to `sums` and its gradients to the weights. Yields each unit as its backward ends."""
+        line, depths = self._crew.backward, [depth for depth in self._depths if depth >= self.lowest_trained]
+        self._add_side_losses(wave, scale, sums)
+        if depths and self._head not in depths:
+            wave.flowing = [line.receive(line.index + 1, self._bus.device) for _ in wave.micros]
+        for depth in reversed(depths):
+            traces, inputs = wave.traces.pop(depth, []), wave.parked_inputs.pop(depth, [])
+            coming = [*self._needs(depth - 1, updating), *wave.parked_inputs.get(depth - 1, [])]
+            self._enter(depth, [*self._needs(depth, updating), *inputs], coming if depth > depths[0] else [])
+            for parked in inputs:
+                parked.wait()
+            self.window.forget(inputs)
+            for index, micro in enumerate(wave.micros):
+                if depth == self._head:
+                    self._reseed(wave, index, depth)
+                    wave.flowing[index] = self._learn_head(wave.flowing[index], micro, scale, sums)
+                else:
+                    wave.flowing[index] = self._differentiate(depth, traces.pop(0), wave.flowing[index])
+            yield from self._stages[depth].completes
+        if self._depths.start > self.lowest_trained:
+            for gradient in wave.flowing:
+                line.send(gradient, line.index - 1)
+
+    def predictions(self, wave: Wave) -> Iterator[tuple[Tensor, Tensor]]:
+        """After `forward`, for each chunk of scored positions: its summed loss and its likeliest tokens."""
+        if self._head in self._depths:
+            self._enter(self._head, [], [])
+            for hidden, micro in zip(wave.flowing, wave.micros, strict=True):
+                for chunk, targets in head_chunks(hidden, micro, self._plan):
+                    with self._autocast():
+                        logits = self._stack.logits(chunk)
+                    yield summed_loss(logits, targets), logits.argmax(-1)
+
+    def _enter_for_arguments(self, micro: MicroBatch) -> None:
+        """A later worker of a pipeline runs the entry only for the masks and rotary tables of its own blocks."""
+        for name in self._stages[0].reads:
+            if name in self._holdings.weights:
+                self.window.adopt(items := self._holdings.weights[name].for_compute())
+                items[-1].wait()
+        self._stack.enter(micro)
+
+    @record_function("compute: forward")
+    def _run_stage(self, depth: int, hidden: Tensor | None, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
+        with self._autocast():
+            if hidden is None:
+                return self._stack.enter(micro)
+            training = torch.is_grad_enabled()
+            # Every other shape, and every pattern of frozen weights, would be one more graph to compile.
+            planned = training and micro.ids.shape == (self._plan.micro_rows, self._plan.seq_len)
+            uniform = len({self._stack.weights[name].requires_grad for name in self._stages[depth].reads}) < 2
+            recompute = training and self._holdings.counts(depth - 1, self._plan.recomputed_blocks)
+            return self._stack.block(
+                depth - 1, hidden, micro, recompute, self._kernels.block if planned and uniform else run_block
+            )
+
+    def _add_side_losses(self, wave: Wave, scale: float, sums: Sums) -> None:
+        """Such a loss, like the routers', may span every block: its gradient for each is worked out ahead."""
+        for index, micro in enumerate(wave.micros):
+            outputs = [
+                (traces[index], output) for traces in wave.traces.values() for output in traces[index].side_outputs
+            ]
+            if not outputs:
+                continue
+            leaves = [output.detach().requires_grad_() for _, output in outputs]
+            means = self._stack.side_loss(leaves, micro)
+            for name, mean in means.items():
+                sums[name] += mean.detach() * len(micro.targets)
+            if "loss" in means:
+                gradients = torch.autograd.grad(means["loss"] * (len(micro.targets) * scale), leaves, allow_unused=True)
+                for (trace, output), gradient in zip(outputs, gradients, strict=True):
+                    if output.requires_grad and gradient is not None:
+                        trace.side_gradients.append((get_gradient_edge(output), gradient))
+
+    def _learn_head(self, hidden: Tensor, micro: MicroBatch, scale: float, sums: Sums) -> Tensor:
+        pieces = []
+        for chunk, targets in head_chunks(hidden, micro, self._plan):
+            chunk = chunk.detach().requires_grad_()
+            with record_function("compute: loss"), self._autocast():
+                loss = self._stack.loss(chunk, targets, self._kernels.loss)
+            sums["loss"] += loss.detach()
+            pieces.append(
+                self._differentiate(self._head, _Trace(chunk, get_gradient_edge(loss)), torch.full_like(loss, scale))
+            )
+        upstream = hidden.new_zeros(hidden.shape)
+        upstream.flatten(0, 1)[micro.scored] = torch.cat(pieces)
+        return upstream
+
+    @record_function("compute: backward")
+    def _differentiate(self, depth: int, trace: _Trace, upstream: Tensor) -> Tensor:
+        """Adds to the gradients of the stage's weights, and returns the gradient of its input."""
+        if trace.output is None:
+            return upstream
+        weights = [self._holdings.weights[name] for name in self._stages[depth].trains]
+        weights = [weight for weight in weights if weight.parameter.requires_grad]
+        wanted = [weight.parameter for weight in weights] + ([] if trace.entering is None else [trace.entering])
+        outputs, gradients = zip((trace.output, upstream), *trace.side_gradients, strict=True)
+        found = list(torch.autograd.grad(outputs, wanted, gradients, allow_unused=True))
+        for weight in weights:
+            if (gradient := found.pop(0)) is not None:
+                weight.accumulate(gradient)
+        return found[0] if found else upstream
+
+    def _needs(self, depth: int, updating: bool = False) -> list[Movable]:
+        if depth not in self._depths:
+            return []
+        stage = self._stages[depth]
+        read = [item for name in stage.reads for item in self._holdings.weights[name].for_compute()]
+        updated = [weight for unit in stage.completes if updating for weight in self._holdings.unit(unit)]
+        return [*read, *(item for weight in updated for item in weight.for_update())]
+
+    def _enter(self, depth: int, now: Sequence[Movable], soon: Sequence[Movable]) -> None:
+        weights = self._needs(depth)
+        self.window.advance([*weights, *now], soon)
+        for weight in weights:
+            weight.wait()
+
+    def _shelve(self, hidden: Tensor, key: tuple[int, int, int]) -> Parked:
+        count_bytes = hidden.untyped_storage().nbytes()
+        if len(self._shelves.get(key, ())) < count_bytes:
+            self._shelves[key] = self._bus.host_buffer(count_bytes)
+        parked = Parked(self._bus, hidden, self._shelves[key])
+        parked.store()
+        return parked
+
+    def _reseed(self, wave: Wave, index: int, depth: int) -> None:
+        """Dropout then does not depend on the order in which stages and micro-batches run."""
+        device = self._bus.device
+        if wave.seeds:
+            generator = (
+                torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+            )
+            generator.manual_seed(wave.seeds[index] + depth)
+
+    def _autocast(self) -> torch.autocast:
+        native = self._plan.compute == "fp32" or (self._plan.compute, self._plan.precision) == ("bf16", "compact")
+        dtype = None if native else DTYPES[self._plan.compute]
+        return torch.autocast(self._bus.device.type, dtype, enabled=not native, cache_enabled=False)

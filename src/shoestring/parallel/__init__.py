@@ -1,0 +1,1 @@
+"""Several processes: who they are, how they talk, how replicas agree, and starting them again."""

@@ -1,0 +1,166 @@
+"""The workers of a run and the groups that they talk in. With one worker every exchange does nothing."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.profiler import record_function
+
+from shoestring.errors import ShoestringError
+
+_WIRE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)
+_MOST_DIMENSIONS = 8
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+
+
+@dataclass
+class Group:
+    ranks: tuple[int, ...] = (0,)
+    index: int = 0  # this worker's place in it
+    handle: Any = None
+    sent_bytes: int = 0
+    _sending: deque[tuple[Any, Tensor]] = field(default_factory=deque)
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    @record_function("communication")
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place. Every member gets the same bits."""
+        if len(self) > 1:
+            self.sent_bytes += 2 * tensor.nbytes * (len(self) - 1) // len(self)
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        return self.gather(torch.tensor(numbers, dtype=torch.int32)).amax(0).tolist()
+
+    def start_gather(self, whole: Tensor, piece: Tensor) -> Any:
+        self.sent_bytes += piece.nbytes * (len(self) - 1)
+        return _all_gather(whole.view(-1), piece.reshape(-1), group=self.handle, async_op=True)
+
+    @record_function("communication")
+    def gather(self, piece: Tensor) -> Tensor:
+        """Every member's piece, stacked."""
+        if len(self) == 1:
+            return piece[None]
+        whole = piece.new_empty((len(self), *piece.shape))
+        self.start_gather(whole, piece).wait()
+        return whole
+
+    @record_function("communication")
+    def deal(self, parts: Tensor) -> Tensor:
+        """Sends row i to member i, and returns the rows that came, in the members' order."""
+        self.sent_bytes += parts.nbytes * (len(self) - 1) // len(self)
+        received = torch.empty_like(parts)
+        dist.all_to_all_single(received, parts, group=self.handle)
+        return received
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """From the first member, in place."""
+        if len(self) > 1:
+            dist.broadcast(tensor, self.ranks[0], group=self.handle)
+        return tensor
+
+    def share(self, value: Any) -> list[Any]:
+        """Every member's value. They travel as JSON, never as a pickle."""
+        if len(self) == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        longest = int(self.gather(torch.tensor([len(text)])).max())
+        texts = self.gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
+        return [json.loads(row.numpy().tobytes()) for row in texts]
+
+    def send(self, tensor: Tensor, member: int) -> None:
+        """Returns before it arrives. A header with its type and shape goes first."""
+        header = [_WIRE_DTYPES.index(tensor.dtype), tensor.ndim, *tensor.shape]
+        padded = torch.tensor(header + [0] * (2 + _MOST_DIMENSIONS - len(header)), device=tensor.device)
+        for message in (padded, tensor.detach().contiguous()):
+            self.sent_bytes += message.nbytes
+            self._sending.append((dist.isend(message, self.ranks[member], group=self.handle), message))
+        self.flush(keep=2 * (len(self) + 1))
+
+    @record_function("communication")
+    def receive(self, member: int, device: torch.device) -> Tensor:
+        header = torch.empty(2 + _MOST_DIMENSIONS, dtype=torch.int64, device=device)
+        dist.recv(header, self.ranks[member], group=self.handle)
+        kind, dimensions, *shape = header.tolist()
+        tensor = torch.empty(shape[:dimensions], dtype=_WIRE_DTYPES[kind], device=device)
+        dist.recv(tensor, self.ranks[member], group=self.handle)
+        return tensor
+
+    def flush(self, keep: int = 0) -> None:
+        while len(self._sending) > keep:
+            self._sending.popleft()[0].wait()
+
+
+@dataclass(frozen=True)
+class Crew:
+    """Worker `rank` holds stage `rank % stages` of replica `rank // stages`."""
+
+    everyone: Group = field(default_factory=Group)
+    local_rank: int = 0
+    local_size: int = 1  # workers on this machine
+    peers: Group = field(default_factory=Group)  # this stage in every replica
+    background: Group = field(default_factory=Group)  # the same workers, for messages that overlap the compute
+    # This replica's stages. Each direction has its own group, so that a send never holds up a receive.
+    forward: Group = field(default_factory=Group)
+    backward: Group = field(default_factory=Group)
+    patience: timedelta | None = None
+
+    @property
+    def leads(self) -> bool:
+        """The first worker alone prints and writes the run folder."""
+        return self.everyone.index == 0
+
+    @property
+    def sent_bytes(self) -> int:
+        return sum(
+            getattr(self, name).sent_bytes for name in ("everyone", "peers", "background", "forward", "backward")
+        )
+
+    def arranged(self, stages: int) -> "Crew":
+        size, rank = len(self.everyone), self.everyone.index
+
+        def own_group(members: list[range]) -> Group:
+            ranks = next(tuple(each) for each in members if rank in each)
+            handle = (
+                dist.new_subgroups_by_enumeration(list(map(list, members)), self.patience)[0]
+                if len(ranks) > 1
+                else None
+            )
+            return Group(ranks, ranks.index(rank), handle)
+
+        across = [range(stage, size, stages) for stage in range(stages)]
+        along = [range(first, first + stages) for first in range(0, size, stages)]
+        return replace(
+            self,
+            peers=own_group(across),
+            background=own_group(across),
+            forward=own_group(along),
+            backward=own_group(along),
+        )
+
+    def from_leader(self, value: Any) -> Any:
+        return self.everyone.share(value if self.leads else None)[0]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A mistake that any worker finds in here is raised on all, so that none waits for it or tries again."""
+        failure = None
+        try:
+            yield
+        except ShoestringError as error:
+            failure = error
+        for rank, found in enumerate(self.everyone.share(failure and (str(failure), failure.exit_status))):
+            if found and failure:
+                raise failure
+            if found:
+                raise ShoestringError.with_status(f"Worker {rank}: {found[0]}" if rank else found[0], found[1])

@@ -1,0 +1,123 @@
+"""How replicas agree over a slow link: the one exchange behind `cocktail` and `trickle`.
+
+Every replica keeps a shared copy of the weights, the same to the bit everywhere. Each step it sends a compressed slice
+of how far its own weights have moved from that copy. Each worker averages one part of everybody's message and sends the
+compressed mean back. What compression leaves out stays in the difference, or in the server's residual, for next time.
+
+All of this runs on the host, in a thread, while the device computes the next step.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoestring.config.sections import Syncing
+from shoestring.parallel.codec import Codec
+from shoestring.parallel.crew import Group
+
+_PRESETS = {"cocktail": (10, 0.2, 4, 1.0), "trickle": (14, 1.0, 1, 1.4)}
+
+
+@dataclass(frozen=True)
+class Method:
+    stride: int
+    codec: Codec
+    gain: float
+
+    @classmethod
+    def of(cls, syncing: Syncing) -> Self | None:
+        if syncing.sync not in _PRESETS:
+            return None
+        stride, top_share, bits, gain = _PRESETS[syncing.sync]
+        codec = Codec(syncing.sync_top or top_share, syncing.sync_bits or bits)
+        return cls(syncing.sync_stride or stride, codec, syncing.sync_gain or gain)
+
+
+class _Ledger:
+    """One weight's part in the exchange. Row p of `shared` and `residual` is the slice that starts at value p."""
+
+    def __init__(self, values: int, stride: int, workers: int) -> None:
+        part = -(-values // (stride * workers))
+        self.shared, self.residual = torch.zeros(stride, workers * part), torch.zeros(stride, part)
+        self.shift = torch.zeros(workers * part)  # what the weight's next update must add to the slice
+        self.shift_phase = torch.tensor(-1.0)  # which slice that is; -1 for none
+        self.round: Future[None] | None = None
+
+    def land(self) -> None:
+        if self.round is not None:
+            self.round.result()
+            self.round = None
+
+
+class Exchange:
+    def __init__(self, method: Method, group: Group, sizes: Mapping[str, int]) -> None:
+        self._method, self._group = method, group
+        self._ledgers = {name: _Ledger(values, method.stride, len(group)) for name, values in sizes.items()}
+        self._thread = ThreadPoolExecutor(1)  # one, so that rounds run in the same order on every worker
+
+    def begin(self, weights: Mapping[str, Tensor]) -> None:
+        """From weights that are the same on every replica."""
+        for name, ledger in self._ledgers.items():
+            values = weights[name].flatten().cpu()
+            ledger.shared.copy_(F.pad(values, (0, ledger.shared.numel() - len(values))).view(-1, self._method.stride).T)
+
+    def send(self, step: int, weights: Mapping[str, Tensor]) -> None:
+        """Starts a round for weights that have just been updated."""
+        phase = step % self._method.stride
+        slices = {
+            name: weight.view(-1)[phase :: self._method.stride].to("cpu", torch.float32, copy=True)
+            for name, weight in weights.items()
+        }
+        round = self._thread.submit(self._round, phase, slices)
+        for name in slices:
+            self._ledgers[name].round = round
+
+    def take_shift(self, name: str, like: Tensor) -> Tensor | None:
+        """The agreed change, less this replica's own part of it, for the weight's next update to add."""
+        ledger = self._ledgers[name]
+        ledger.land()
+        if (phase := int(ledger.shift_phase)) < 0:
+            return None
+        ledger.shift_phase.fill_(-1)
+        shift = torch.zeros_like(like, dtype=torch.float32)
+        places = shift.view(-1)[phase :: self._method.stride]
+        places.copy_(ledger.shift[: len(places)])
+        return shift
+
+    def land(self) -> None:
+        for ledger in self._ledgers.values():
+            ledger.land()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Its whole state, once every message has landed. Writing to these restores it."""
+        self.land()
+        parts = ("shared", "residual", "shift", "shift_phase")
+        return {f"{name}.{part}": getattr(ledger, part) for name, ledger in self._ledgers.items() for part in parts}
+
+    def _round(self, phase: int, slices: dict[str, Tensor]) -> None:
+        codec, workers = self._method.codec, len(self._group)
+        ledgers = [self._ledgers[name] for name in slices]
+        lengths = [ledger.residual.shape[1] for ledger in ledgers]
+        widths = [codec.message_bytes(length) for length in lengths]
+        requests = []
+        for ledger, own, length in zip(ledgers, slices.values(), lengths, strict=True):
+            moved = F.pad(own - ledger.shared[phase, : len(own)], (0, workers * length - len(own)))
+            requests.append(codec.encode(moved.view(workers, length)))
+            ledger.shift.copy_(codec.decode(requests[-1], length).view(-1).neg())
+        replies = []
+        received = self._group.deal(torch.cat(requests, dim=1)).split(widths, dim=1)
+        for ledger, message, length in zip(ledgers, received, lengths, strict=True):
+            mean = codec.decode(message, length).mean(0) + ledger.residual[phase]
+            replies.append(codec.encode(mean[None]))
+            ledger.residual[phase] = mean - codec.decode(replies[-1], length)[0]
+        agreed = self._group.gather(torch.cat(replies, dim=1)[0]).split(widths, dim=1)
+        for ledger, message, length in zip(ledgers, agreed, lengths, strict=True):
+            change = codec.decode(message, length).view(-1) * self._method.gain
+            ledger.shared[phase] += change
+            ledger.shift += change
+            ledger.shift_phase.fill_(phase)

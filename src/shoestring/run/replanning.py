@@ -1,0 +1,66 @@
+"""Changing a plan: for a resume, and when it has failed on the real machine."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TorchDynamoException
+
+from shoestring.config.sections import Placement
+from shoestring.errors import ShoestringError
+from shoestring.planning.forecast import Forecast
+from shoestring.planning.plan import Plan
+from shoestring.planning.planner import make_plan
+from shoestring.terminal import note
+
+_SHRINK_AFTER_OVERFLOW = 0.88
+
+
+def like_before(forecast: Forecast, saved_plan: dict[str, Any], saved_placement: Placement) -> Forecast:
+    """The saved plan while it fits; failing that, one with its micro-batch, which dropout follows."""
+    plan, fresh = replace(Plan(**saved_plan), stage_starts=tuple(saved_plan["stage_starts"])), forecast.plan
+    if any(getattr(plan, name) != getattr(fresh, name) for name in ("device", "replicas", "sharded", "stage_starts")):
+        return forecast
+    placement, budgets = forecast.placement, {"gpu_memory", "host_memory"}
+    same_wishes = placement.model_dump(exclude=budgets) == saved_placement.model_dump(exclude=budgets)
+    if same_wishes and replace(forecast, plan=plan).fits:
+        return replace(forecast, plan=plan)
+    same_rows = placement.model_copy(update={"micro_batch": placement.micro_batch or plan.micro_rows})
+    similar = replace(forecast, plan=make_plan(forecast.work, forecast.hardware, same_rows, plan.compute))
+    return similar if similar.fits else forecast
+
+
+def remedy_for(error: BaseException) -> str | None:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "smaller"
+    if isinstance(error, TorchDynamoException):
+        note(f"Compiling failed: {str(error).strip().splitlines()[0]}")
+        return "uncompiled"
+    return None
+
+
+def applied(remedy: str | None, forecast: Forecast) -> Forecast:
+    match remedy:
+        case "smaller":
+            note("The GPU ran out of memory, so the plan is now smaller.")
+            return smaller(forecast)
+        case "uncompiled":
+            if not forecast.plan.compiles_update:
+                raise ShoestringError("The model compiles a part of itself, and that failed. Install a C compiler.")
+            note("The run goes on without compiling.")
+            placement = forecast.placement.model_copy(update={"compile": "off"})
+            plan = make_plan(forecast.work, forecast.hardware, placement, forecast.plan.compute)
+            forecast = replace(forecast, placement=placement, plan=plan)
+            forecast.refuse_unless_it_fits()
+    return forecast
+
+
+def smaller(forecast: Forecast) -> Forecast:
+    planned_bytes = forecast.memory.gpu_bytes
+    tighter = replace(forecast.hardware, gpu_budget_bytes=int(planned_bytes * _SHRINK_AFTER_OVERFLOW))
+    reduced = replace(forecast, plan=make_plan(forecast.work, tighter, forecast.placement, forecast.plan.compute))
+    if not reduced.fits or reduced.memory.gpu_bytes >= planned_bytes:
+        raise ShoestringError(
+            "The GPU ran out of memory, and no smaller plan fits. Free some, or lower --seq-len or --batch-tokens."
+        )
+    return reduced

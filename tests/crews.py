@@ -1,0 +1,83 @@
+"""Running a function on several workers. They are forked from a server that has done the imports, to start quickly."""
+
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from runs import PLAIN
+
+import shoestring
+from shoestring.config import Config
+from shoestring.parallel.exchange import Exchange
+from shoestring.parallel.supervisor import Seat
+from shoestring.run import launch
+from shoestring.run_folder import RunFolder
+from shoestring.terminal import notes
+
+FORKING = multiprocessing.get_context("forkserver")
+FORKING.set_forkserver_preload(["shoestring.commands.train", "runs", "transformers.models.gpt2.modeling_gpt2"])
+ENOUGH_GPUS = torch.cuda.device_count() >= 4
+DEVICE = "cuda" if ENOUGH_GPUS else "cpu"
+
+
+def on_workers(count, function, *args, **settings):
+    """Calls `function(crew, *args, **settings)` on each, and returns their results."""
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(count, FORKING) as pool:
+        seats = [Seat(rank, count, rank, count, f"{scratch}/meeting") for rank in range(count)]
+        calls = [pool.submit(_seated, seat, os.environ["SHOESTRING_CACHE"], function, args, settings) for seat in seats]
+        try:
+            return [call.result(timeout=120) for call in calls]
+        finally:
+            for process in pool._processes.values():
+                process.kill()
+
+
+def _seated(seat, cache, function, args, settings):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", SHOESTRING_CACHE=cache)
+    torch.set_num_threads(1)
+    crew = seat.join(ENOUGH_GPUS)
+    notes.quiet = True
+    result = function(crew, *args, **settings)
+    crew.everyone.share(None)
+    return result
+
+
+def train_on(crew, model, data, out, **settings):
+    return launch.start(Config.load(model=model, data=data, out=out, **PLAIN | {"device": DEVICE} | settings), crew)
+
+
+def resume_on(crew, run, **settings):
+    """Returns what the first worker said."""
+    notes.quiet = False
+    with notes.capture() as said:
+        launch.take_up(RunFolder(run), settings, crew)
+    return said.get()
+
+
+# Workers cannot import test modules, so what they run is here.
+
+
+def resume_with_no_shared_disk(crew, run, elsewhere):
+    return resume_on(crew, run if crew.leads else elsewhere, steps=3)
+
+
+def refusal_with(crew, usual, odd):
+    with pytest.raises(shoestring.UserError) as refusal:
+        train_on(crew, **usual | (odd if crew.everyone.index else {}))
+    return str(refusal.value)
+
+
+def exchange_random_steps(crew, method):
+    crew, generator = crew.arranged(1), torch.Generator().manual_seed(crew.everyone.index)
+    exchange, own = Exchange(method, crew.background, {"w": 1001}), torch.zeros(1001)
+    exchange.begin({"w": own})
+    stepped = torch.zeros(1001)
+    for step in range(7):
+        change = torch.randn(1001, generator=generator)
+        own, stepped = own + change, stepped + change
+        exchange.send(step, {"w": own})
+        own = own + exchange.take_shift("w", own)
+    return [tensor.numpy() for tensor in (own, stepped, *map(exchange.tensors().get, ("w.shared", "w.residual")))]
