@@ -10,12 +10,25 @@ if TYPE_CHECKING:
     from shoestring.commands.eval import eval
     from shoestring.commands.export import export
     from shoestring.commands.generate import generate
+    from shoestring.commands.import_config import import_config
     from shoestring.commands.plan import plan
     from shoestring.commands.preview import preview
     from shoestring.commands.resume import resume
     from shoestring.commands.train import train
 
-__all__ = ["ShoestringError", "UserError", "chat", "eval", "export", "generate", "plan", "preview", "resume", "train"]
+__all__ = [
+    "ShoestringError",
+    "UserError",
+    "chat",
+    "eval",
+    "export",
+    "generate",
+    "import_config",
+    "plan",
+    "preview",
+    "resume",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,7 @@ from shoestring.terminal import note
 class Command:
     summary: str
     arguments: dict[str, tuple[str | None, str]]  # name: how many, help
-    settings: str  # names of sections, or of single settings
+    settings: str  # names of sections or of single settings; as a flag where a setting has its section's name
     json: bool = False
 
 
@@ -52,6 +52,11 @@ COMMANDS = {
         {**MODEL, "folder": (None, "The folder to create.")},
         "seed model exporting",
     ),
+    "import": Command(
+        "Turn a DeepSpeed, CocktailSGD or clm_model_tuning config into settings.",
+        {"file": (None, "The other trainer's JSON or YAML file.")},
+        "seq_len --workers",
+    ),
 }
 
 
@@ -64,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         name, settings = parse(sys.argv[1:] if argv is None else argv)
         as_json = settings.pop("json", False)
+        name = "import_config" if name == "import" else name  # a keyword of Python
         module = importlib.import_module(f"shoestring.commands.{name}")
         module.display(getattr(module, name)(**settings), as_json)
     except ShoestringError as error:
@@ -113,7 +119,7 @@ def _command_parser(name: str) -> Parser:
     for part, section in SECTIONS.items():
         group = parser.add_argument_group(section.__doc__)
         for key, field in section.model_fields.items():
-            if part in wanted or (key in wanted and key not in SECTIONS):
+            if part in wanted or (key in wanted and key not in SECTIONS) or flag(key) in wanted:
                 text = str(field.description).replace("%", "%%")
                 if field.default not in (None, ()) and field.default is not False:
                     text += f" [{field.default}]"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ from shoestring.errors import UserError
 RECORD_KEY = "recorded"  # where a run's config.yaml keeps facts that are not settings
 MAX_BYTES = 2**20
 MAX_NESTING = 20
+# Keys that only DeepSpeed, CocktailSGD and clm_model_tuning have, and the groups that they nest keys in.
+_FOREIGN_KEYS = {"train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping", "steps_per_print"}
+_FOREIGN_KEYS |= {"dp_mode", "pipeline_group_size", "task_name", "gradient_accumulate_step", "load_pretrained_model"}
+_FOREIGN_GROUPS = {"zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "bittensor", "dataset", "training"}
 
 
 def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -19,7 +24,7 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
 
     Scalars stay strings for the settings' own types to parse: YAML would read `3e-4` as text and `off` as false.
     """
-    root = _parse(_text(path), path)
+    root = read_tree(path)
     if root is None:
         return {}, {}
     if not isinstance(root, yaml.MappingNode):
@@ -35,7 +40,16 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             raise UserError(f"{place}{name} is set twice.")
         if name != RECORD_KEY:
             values[name], places[name] = _value(node), place
+    is_ours = "data" in values or isinstance(values.get("model"), str)  # at worst with a misspelt key
+    nested = {name for name, value in values.items() if isinstance(value, dict)}
+    if not is_ours and (values.keys() & _FOREIGN_KEYS or nested & _FOREIGN_GROUPS):
+        command = shlex.join(["shoestring", "import", str(path)])
+        raise UserError(f"{path} is another trainer's config. Turn it into settings with: {command} > settings.yaml")
     return values, places
+
+
+def read_tree(path: Path) -> yaml.Node | None:
+    return _parse(_text(path), path)
 
 
 def _text(path: Path) -> str:
