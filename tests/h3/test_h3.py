@@ -274,3 +274,10 @@ def test_it_learns_associative_recall_with_no_attention(tokenizer, tmp_path):
     accuracy = 2 * shoestring.eval(run, unseen).accuracy - 1  # half of the scored tokens are the easy end of the reply
     assert accuracy > 0.95  # a digit of the prompt at random gives a third
     assert [shoestring.generate(run, ask, temperature=0) for ask, _ in cases[-2:]] == [reply for _, reply in cases[-2:]]
+
+
+def test_a_bf16_export_leaves_the_state_space_models_as_they_are(h3, tmp_path):
+    shoestring.export(h3, tmp_path / "model", dtype="bf16")
+    before, after = oracle.load(h3).state_dict(), runs.weights(tmp_path)
+    assert after["layers.0.mixer.q_proj.weight"].dtype == torch.bfloat16
+    assert all(torch.equal(after[name], before[name]) for name in after if "shift" in name or "diagonal" in name)

@@ -1,4 +1,4 @@
-"""shoestring export: a Hugging Face folder that can be handed to anyone, and pushed to the Hub when asked."""
+"""shoestring export: a model folder that can be handed to anyone, and pushed to the Hub when asked."""
 
 import os
 import shlex
@@ -13,12 +13,15 @@ import torch
 from huggingface_hub import HfApi
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
 
 from shoestring import atomic
 from shoestring.config import Config, Name
 from shoestring.config.outputs import Exporting
 from shoestring.errors import ShoestringError, UserError
-from shoestring.models.build import load_model
+from shoestring.models import formats
+from shoestring.models.build import load_model, skeleton
+from shoestring.models.formats.files import Files
 from shoestring.models.save import Training, write_description, write_weights
 from shoestring.models.source import Source, find_model, load_tokenizer, loading
 from shoestring.optim.formats import derive_seed, draw_noise, round_to_bf16
@@ -33,6 +36,7 @@ _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]  # an old
 class Export:
     folder: Path
     url: str | None = None  # where it was pushed
+    format: str = "hf"
 
 
 def export(model: Name | None = None, folder: Name | None = None, **settings: Any) -> Export:
@@ -50,11 +54,14 @@ def export(model: Name | None = None, folder: Name | None = None, **settings: An
         _write(target, source, tokenizer, config)
     except (OSError, SafetensorError) as error:
         raise ShoestringError(f"Could not write {target}: {getattr(error, 'strerror', None) or error}.") from error
-    return Export(target, _push(target, config.exporting) if config.exporting.push else None)
+    return Export(target, _push(target, config.exporting) if config.exporting.push else None, config.exporting.format)
 
 
 def display(result: Export, _as_json: bool = False) -> None:
-    show(f"Model in {result.folder}. transformers loads it with the same weights, tokenizer and stop tokens.")
+    if result.format == "hf":
+        show(f"Model in {result.folder}. transformers loads it with the same weights, tokenizer and stop tokens.")
+    else:
+        show(f"Model in {result.folder}, in the {result.format} format. It reads back with the same weights.")
     if result.url:
         show(f"Pushed to {result.url}")
 
@@ -69,29 +76,54 @@ def _refuse_if_used(target: Path) -> None:
 def _write(target: Path, source: Source, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
     stored = source.config.dtype or torch.float32
     dtype = DTYPES.get(config.exporting.dtype, stored)
-    model = load_model(source, stored if dtype == stored else torch.float32, len(tokenizer), config.job.seed)
-    if stored != dtype == torch.bfloat16:
-        _round_weights(model, config.job.seed)
+    # Many tokenizers know a few tokens that their model lacks, and new rows would change its predictions.
+    vocabulary = len(tokenizer) if config.model.add_tokens or config.model.tokenizer else 0
+    model = load_model(source, stored if dtype == stored else torch.float32, vocabulary, config.job.seed)
+    if dtype not in (stored, torch.float32):
+        _round_weights(model, dtype, config.job.seed)
     training = Training.read(source.name)
     if training and Path(training.base_model).is_absolute():  # a local path is nobody else's business
         training = replace(training, base_model="")
     with atomic.new_folder(target.resolve()) as folder:
         write_description(folder, model, tokenizer, dtype, training)
-        write_weights(folder, model, model.state_dict())
-        card = model_card(config.exporting.push or target.resolve().name, model, tokenizer, dtype, training)
-        (folder / "README.md").write_text(card, encoding="utf-8")
-        for path in folder.glob("*.safetensors"):  # they are created readable by their owner alone
-            shutil.copymode(folder / "README.md", path)
-        if difference := _difference(folder, model, tokenizer, config.model.trust_remote_code):
-            raise ShoestringError(f"transformers loads the export with another {difference}, so it was not kept.")
+        if config.exporting.format != "hf":
+            _write_torch_files(folder, config.exporting.format, model)
+        else:
+            write_weights(folder, model, model.state_dict())
+            card = model_card(config.exporting.push or target.resolve().name, model, tokenizer, dtype, training)
+            (folder / "README.md").write_text(card, encoding="utf-8")
+            for path in folder.glob("*.safetensors"):  # they are created readable by their owner alone
+                shutil.copymode(folder / "README.md", path)
+            if difference := _difference(folder, model, tokenizer, config.model.trust_remote_code):
+                raise ShoestringError(f"transformers loads the export with another {difference}, so it was not kept.")
         _refuse_if_used(target)
 
 
-def _round_weights(model: PreTrainedModel, seed: int) -> None:
-    """Rounding to nearest would undo the many updates that are smaller than bf16's spacing."""
+def _write_torch_files(folder: Path, form: formats.Format, model: PreTrainedModel) -> None:
+    blank = skeleton(model.config)
+    tensors = revert_weight_conversion(blank, model.state_dict())
+    formats.write(folder, form, blank, tensors)
+    again = formats.read(Files(folder), blank)
+    for name, tensor in tensors.items():
+        if name not in again or not torch.equal(again[name][...], tensor):
+            raise ShoestringError(f"The export reads back with another {name}, so it was not kept.")
+
+
+def _round_weights(model: PreTrainedModel, dtype: torch.dtype, seed: int) -> None:
+    """Rounding to nearest would undo the many updates that are smaller than the type's spacing."""
     for name, weight in model.named_parameters():
+        if set(name.split(".")) & set(model._keep_in_fp32_modules_strict or ()):
+            continue
         noise = torch.bitwise_xor(*draw_noise(weight.shape, derive_seed(seed, "export", name), weight.device))
-        weight.data = round_to_bf16(weight.data.float(), noise.view(weight.shape)).bfloat16()
+        value, noise = weight.data.float(), noise.view(weight.shape)
+        if dtype == torch.bfloat16:
+            weight.data = round_to_bf16(value, noise).bfloat16()
+            continue
+        if not (nearest := value.half()).isfinite().all():
+            raise UserError(f"{name} holds values that fp16 cannot. Choose another --dtype.")
+        error = value - nearest
+        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.half()))
+        weight.data = other.where((noise & 0xFFFF) < 2**16 * error / (other.float() - nearest), nearest)
 
 
 def _difference(

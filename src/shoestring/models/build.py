@@ -79,6 +79,12 @@ def _pretrained(source: Source, dtype: torch.dtype) -> PreTrainedModel:
             f"The weights of {source.name} do not match its config: {len(unfilled)} tensors, such as {unfilled[0]}, "
             "are missing or have another shape. For random weights, add --from-scratch."
         )
+    # transformers unties them in silence, and the head would then belong to no stage and never train.
+    if untied := dict(model.named_parameters()).keys() - dict(blank.named_parameters()).keys():
+        raise UserError(
+            f"The config of {source.name} ties {min(untied)} to the embeddings, but their values differ. "
+            'Set "tie_word_embeddings": false in its config.json.'
+        )
     # These come without a config, so what is left over shows that the one in use is another model's.
     if (source.files or source.h3_file) and (unused := sorted(report["unexpected_keys"])):
         raise UserError(f"{source.name} holds {len(unused)} tensors that its config has no place for: {unused[0]}.")
