@@ -160,6 +160,7 @@ def test_every_key_is_reported_without_torch_and_the_result_trains(content, writ
         (DEEPSPEED | {"gradient_clipping": -1}, r":4: gradient_clipping .*greater than or equal to 0"),
         (DEEPSPEED | {"train_batch_size": "many"}, "train_batch_size cannot be 'many'"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 0.1}}}, "decoupled"),
+        (DEEPSPEED | {"bf16": {"enabled": True}}, "Choose one"),
         (COCKTAIL | {"world_size": 3}, "world_size is refused"),
         (CLM.replace("gpt2", "model.ckpt.index"), "TensorFlow checkpoints are not supported"),
         (CLM + "tpu_num_cores: 8", "TPUs are not supported"),

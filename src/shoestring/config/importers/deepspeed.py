@@ -78,6 +78,8 @@ def derive(keys: Keys) -> None:
         keys.assume("DeepSpeed clips the whole model", clip_by="model")
     if "auto" not in [keys.values.get(f"{name}.enabled") for name in ("fp16", "bf16", "bfloat16")]:
         keys.assume(compute="fp32")
+    if keys.word("fp16.enabled") is True and True in (keys.word("bf16.enabled"), keys.word("bfloat16.enabled")):
+        keys.refuse("fp16.enabled", "bf16 is enabled too. Choose one")
     keys.assume(FP32_MASTERS, precision="exact")
     if keys.word("fp16.enabled") is not False and keys.number("fp16.loss_scale"):
         keys.set(["fp16.loss_scale"], loss_scale=keys.number("fp16.loss_scale"))

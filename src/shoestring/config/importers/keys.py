@@ -101,7 +101,7 @@ class Keys:
 
     def word(self, key: str) -> str | bool:
         """The value as a table spells it."""
-        word = str(self.get(key, "")).lower()
+        word = str(self.get(key, "")).strip().lower()
         return {"true": True, "false": False}.get(word, word)
 
     def number(self, key: str, default: float = 0.0) -> float:
