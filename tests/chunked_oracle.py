@@ -54,11 +54,11 @@ class Naive(nn.Module):
         """Without clipping. Returns each step's loss, gradient norm and mean error."""
         lines = []
         for examples in steps:
-            errors = [error.item() for ids, _ in examples for error in self.errors(torch.as_tensor(ids))]
+            error = sum(self.summed_loss(example, "mse") for example in examples) / oracle.scored_tokens(examples)
             mean = sum(self.summed_loss(example, **loss) for example in examples) / oracle.scored_tokens(examples)
             mean.backward()
             norm = nn.utils.get_total_norm([weight.grad for weight in self.parameters() if weight.grad is not None])
             optimizer.step()
             optimizer.zero_grad()
-            lines.append((mean.item(), norm.item(), sum(errors) / len(errors)))
+            lines.append((mean.item(), norm.item(), error.item()))
         return zip(*lines, strict=True)

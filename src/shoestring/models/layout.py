@@ -102,13 +102,8 @@ def lay_out(model: PreTrainedModel, anatomy: Anatomy) -> Layout:
         small = tuple(name for name in blocks[bridge] if name.startswith("small.") and name not in tokens)
         large = tuple(name for name in entry if name not in guide_tokens)
         borrowed = {0: small, bridge + 1: large, len(units) - 1: small}
-    frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
     stages = (
-        Stage(
-            tuple(dict.fromkeys(names + borrowed.get(index, ()))),
-            tuple(name for name in names if name not in frozen),
-            (index,),
-        )
+        Stage(tuple(dict.fromkeys(names + borrowed.get(index, ()))), names, (index,))
         for index, names in enumerate((entry, *blocks, head))
     )
     return Layout(tuple(units), tuple(stages))

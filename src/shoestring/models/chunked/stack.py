@@ -15,6 +15,7 @@ from shoestring.models.standins import Blocks
 class ChunkedStack(Stack):
     """Hidden states are one a chunk up to the bridge, then one a token or slot, and at the end one a token.
 
+    The large half's input travels beside its hidden states, since the bridge may be on a worker with no embeddings.
     Under the mse loss the bridge gives each token's loss instead, and the small blocks only hand it on.
     """
 
@@ -34,17 +35,19 @@ class ChunkedStack(Stack):
         blank = chunks.new_zeros((len(chunks), len(row.positions), self.model.projection.out_features))
         inputs = row.arguments(self.model.config.small, chunks.dtype) | {"use_cache": False}
         _, small = self._small.blocks.approach(lambda: self.model.small(inputs_embeds=blank, **inputs))
-        # A copy, since `hidden` may be the very same memory and the engine may park it.
-        micro.block_arguments[:] = [*large, ((chunks.detach().clone(),), inputs), *small]
-        return hidden, []
+        micro.block_arguments[:] = [*large, ((), inputs), *small]
+        return torch.cat([hidden, chunks.detach()], dim=-1), []
 
     def block(
         self, index: int, hidden: Tensor, micro: MicroBatch, recompute: bool, run: Callable[..., Tensor] = run_block
     ) -> tuple[Tensor, list[Tensor]]:
         bridge = len(self._large.modules)
-        if index == bridge:
-            return self._bridge(hidden, micro)
-        if index > bridge and self._predicts_chunks:
+        if index <= bridge:
+            hidden, chunks = hidden.tensor_split([-self.model.projection.in_features], dim=-1)
+            if index == bridge:
+                return self._bridge(hidden, chunks.detach(), micro)
+            return torch.cat([super().block(index, hidden, micro, recompute, run)[0], chunks], dim=-1), []
+        if self._predicts_chunks:
             return hidden.clone(), []  # the engine may park its input
         hidden, _ = super().block(index, hidden, micro, recompute, run)
         is_last = index == len(self.blocks.modules) - 1
@@ -57,7 +60,7 @@ class ChunkedStack(Stack):
         return hidden.sum() if self._predicts_chunks else super().loss(hidden, targets, summed)
 
     def side_loss(self, side_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
-        return {"l2_distance": side_outputs[0], "loss": 0 * side_outputs[0]}
+        return {"l2_distance": side_outputs[0]}
 
     @property
     def _predicts_chunks(self) -> bool:
@@ -66,17 +69,16 @@ class ChunkedStack(Stack):
     def _row(self, micro: MicroBatch) -> Row:
         return Row.of(self.model.config.chunk_tokens, 0, micro.ids.shape[1], micro.ids.device)
 
-    def _bridge(self, hidden: Tensor, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
-        model, size = self.model, self.model.config.chunk_tokens
-        (chunks,), inputs = micro.block_arguments[len(self._large.modules)]
+    def _bridge(self, hidden: Tensor, chunks: Tensor, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
+        model, (_, inputs) = self.model, micro.block_arguments[len(self._large.modules)]
         with self._large.giving(hidden):
             guidance = model.large(inputs_embeds=chunks, use_cache=False).last_hidden_state[:, :-1]
         errors = (guidance.float() - chunks[:, 1:].float()).square().mean(-1)
-        is_real = micro.real[:, size::size]
-        distance = (errors * is_real).sum() / is_real.sum().clamp_min(1)
+        # A position is charged for the chunk of the token after it. Nothing predicts the first chunk.
+        chunk_of_target = torch.arange(1, micro.ids.shape[1] + 1, device=hidden.device) // model.config.chunk_tokens
+        charges = nn.functional.pad(errors, (1, 1)).index_select(1, chunk_of_target)
+        distance = charges.detach().flatten()[micro.scored].mean()
         if self._predicts_chunks:
-            # A position is charged for the chunk of the token after it. Nothing predicts the first chunk.
-            chunk_of_target = torch.arange(1, micro.ids.shape[1] + 1, device=hidden.device) // size
-            return nn.functional.pad(errors, (1, 1)).index_select(1, chunk_of_target)[..., None], [distance]
+            return charges[..., None], [distance]
         woven = self._row(micro).weave(model.get_input_embeddings()(micro.ids), model.projection(guidance))
         return self._small.blocks.approach(lambda: model.small(inputs_embeds=woven, **inputs))[0], [distance]
