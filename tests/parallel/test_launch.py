@@ -21,6 +21,7 @@ SETTINGS = PLAIN | {
     "keep": 1,
     "precision": "compact",
     "device": DEVICE,
+    "compile": "off",
 }
 
 

@@ -23,7 +23,7 @@ def test_every_placement_matches_the_oracle(model, chats, tmp_path, micro_batch)
 
 
 def test_packed_rows_learn_what_separate_examples_do(model, chats, tmp_path):
-    everything = {"pack": True, "seq_len": 3 * SEQ_LEN, "batch_tokens": 12 * 3 * SEQ_LEN, "micro_batch": 12}
+    everything = {"pack": True, "seq_len": 4 * SEQ_LEN, "batch_tokens": 12 * 4 * SEQ_LEN, "micro_batch": 12}
     run = train(model, chats, tmp_path / "run", **everything, epochs=2, clip_by="model")
     assert_matches(run, oracle.train(model, examples_by_step(model, chats, 12) * 2, adamw, clip_by="model"))
     published = load_file(model / "model.safetensors")

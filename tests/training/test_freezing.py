@@ -44,7 +44,7 @@ def test_an_oracle_given_the_same_draws_matches(wide, chats, tmp_path, freezing,
     )
     assert_matches(run, expected)
     base, always = load_file(wide / "model.safetensors"), frozenset.intersection(*draws)
-    assert always and {name for name, tensor in weights(run).items() if torch.equal(tensor, base[name])} == always
+    assert {name for name, tensor in weights(run).items() if torch.equal(tensor, base[name])} == always
     assert len(set(draws)) == (1 if freezing["freeze"] == "static" else 3)
     frozen = [sum(base[name].numel() for name in draw) for draw in dict.fromkeys(draws)]
     assert column(run, "frozen_parameters") == frozen

@@ -56,7 +56,7 @@ class Engine:
         bus, self._kernels = Bus(self.device), Kernels(plan, rule.label_smoothing if rule else 0)
         self.holdings = Holdings(stack, plan, crew, bus, rule, fixed)
         self._passes = Passes(stack, plan, crew, self.holdings, bus, self._kernels)
-        stack.place(self.device, plan.flex_attention)
+        stack.place(self.device, plan.attention)
         self.exchange: Exchange | None = None
         self.replicas_differ = False
         if learner and len(crew.peers) > 1 and (method := Method.of(learner.syncing)):

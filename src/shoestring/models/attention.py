@@ -1,12 +1,16 @@
 """Choosing the fastest attention that still computes what the model defines."""
 
 from functools import partial
+from typing import Literal
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from shoestring.models import documents
 from shoestring.models.chunked import ChunkedForCausalLM
+
+Attention = Literal["own", "flex", "documents"]
 
 
 def choose_attention(model: PreTrainedModel) -> None:
@@ -30,6 +34,17 @@ def dropout_rate(model: PreTrainedModel) -> float:
 def can_flex(model: PreTrainedModel) -> bool:
     """Whether `flex_attention`, which skips the parts of a packed row that are masked, can serve this model."""
     return bool(model._supports_flex_attn and model.is_backend_compatible() and not dropout_rate(model))
+
+
+def can_split_documents(model: PreTrainedModel) -> bool:
+    """Whether `documents.py`, which does the same on a CPU, can. Dropout would draw other masks under it."""
+    is_sdpa = model.config.get_text_config()._attn_implementation == "sdpa"
+    return bool(is_sdpa and model.is_backend_compatible() and not dropout_rate(model))
+
+
+def use_attention(model: PreTrainedModel, attention: Attention) -> None:
+    if attention != "own":
+        model.set_attn_implementation("flex_attention" if attention == "flex" else documents.NAME)
 
 
 def _soft_caps(model: PreTrainedModel) -> bool:

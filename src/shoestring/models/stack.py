@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from shoestring.models.attention import Attention, use_attention
 from shoestring.models.layout import Anatomy, block_modules, lay_out
 from shoestring.models.routing import Routing
 from shoestring.models.standins import Arguments, Blocks, standing_in
@@ -60,13 +61,12 @@ class Stack:
             # Only the rows that were read: no second table, and frequent tokens are not summed in bf16.
             self._token_table.sparse = True
 
-    def place(self, device: torch.device, flex_attention: bool) -> None:
+    def place(self, device: torch.device, attention: Attention) -> None:
         """Moves the buffers, such as rotary tables. The weights are the engine's to place."""
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        if flex_attention:
-            self.model.set_attn_implementation("flex_attention")
+        use_attention(self.model, attention)
 
     def enter(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
         """The first stage: its hidden states, and the logits of any routers in it."""

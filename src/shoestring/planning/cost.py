@@ -104,10 +104,10 @@ class _Activations:
         saved_half, saved_fp32 = work.anatomy.saved_bytes_half, work.anatomy.saved_bytes_fp32
         saved = saved_half if native else (2 * saved_half + saved_fp32) / 3 if half else saved_fp32
         self.micro_block = tokens * work.block_widths * saved
-        scores = (work.builds_scores and not plan.flex_attention) or (work.drops_attention and plan.device == "cpu")
+        scores = (work.builds_scores and plan.attention == "own") or (work.drops_attention and plan.device == "cpu")
         if scores:
             self.micro_block += tokens * plan.seq_len * work.heads * (4 + size * (1 + 2 * work.drops_attention))
-        if work.packed and not plan.flex_attention:  # a mask for each pair of tokens
+        if work.packed and plan.attention == "own":  # a mask for each pair of tokens
             self.micro_block += tokens * plan.seq_len * size
         if half and not native:  # autocast's copies of the weights
             self.micro_block += 2 * work.block_parameters_per_token / work.blocks

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from shoestring.config.sections import Compute, Precision
+from shoestring.models.attention import Attention
 
 Device = Literal["cpu", "cuda"]
 
@@ -34,7 +35,7 @@ class Plan:
     parked_states: int = 0
     parked_weights: int = 0
     parks_gradients: bool = False
-    flex_attention: bool = False
+    attention: Attention = "own"
     compiles_blocks: bool = False
     compiles_update: bool = False  # and the loss
 

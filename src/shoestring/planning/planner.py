@@ -58,8 +58,11 @@ def _with_compiling(work: Workload, plan: Plan, placement: Placement) -> Plan:
     )
     # Routers are watched through hooks, and experts take shapes that follow the data: neither compiles.
     blocks = blocks and plan.splits and not work.routed
+    plan = replace(plan, compiles_update=update, compiles_blocks=blocks)
+    if plan.device == "cpu" and work.packed and work.can_split_documents:  # which saves more than compiling would
+        return replace(plan, attention="documents", compiles_blocks=False)
     flex = blocks and plan.device == "cuda" and work.can_flex and (work.packed or work.builds_scores)
-    return replace(plan, compiles_update=update, compiles_blocks=blocks, flex_attention=flex)
+    return replace(plan, attention="flex") if flex else plan
 
 
 def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:

@@ -46,6 +46,7 @@ class Workload:
     builds_scores: bool
     drops_attention: bool
     can_flex: bool
+    can_split_documents: bool
     routed: bool
     precision: Precision
     rule: Rule | None  # none when only evaluating
@@ -102,6 +103,7 @@ class Workload:
             builds_scores=attention.builds_scores(model),
             drops_attention=attention.dropout_rate(model) > 0,
             can_flex=attention.can_flex(model),
+            can_split_documents=attention.can_split_documents(model),
             routed=routed or experts > 1,
             precision=precision,
             rule=Rule.of(config.learning) if steps else None,

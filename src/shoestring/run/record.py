@@ -20,7 +20,7 @@ _MAY_CHANGE |= {"ipfs_gateway", "trust_remote_code"}
 
 def portable(config: Config) -> Config:
     """With local paths made absolute, so that the run can be resumed from any directory."""
-    names = {"model": config.job.model, "tokenizer": config.model.tokenizer, "architecture": config.model.architecture}
+    names = {"model": config.job.model} | config.model.model_dump(include={"tokenizer", "architecture", "guide"})
     paths = {key: Path(name).expanduser() for key, name in names.items() if name}
     local = {key: path.absolute() for key, path in paths.items() if path.exists()}
     return config.replace(**absolute(config.data, config.job.data), **local)

@@ -206,7 +206,7 @@ class Session:
             self._reporter.log(line)
 
     def _report(self) -> None:
-        predictions = predict(self._engine, self._setup.tokenizer, self._setup.held_out)
+        predictions = predict(self._engine, self._setup.tokenizer, self._setup.held_out, self._config.reporting)
         if self._reporter:
             self._reporter.write(predictions)
 
