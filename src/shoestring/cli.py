@@ -25,7 +25,7 @@ class Command:
 MODEL = {"model": ("?", "A Hub id, a model folder or a run folder.")}
 DATA = {"data": ("*", "Files, folders, globs, URLs or Hub datasets.")}
 TRAINING = "seed model data learning numbers freezing syncing placement workers saving reporting"
-GENERATING = "seed model compute device"
+GENERATING = "seed model special_tokens compute device"
 COMMANDS = {
     "train": Command("Fine-tune a model on your data.", {**MODEL, **DATA}, f"out {TRAINING}"),
     "resume": Command(
