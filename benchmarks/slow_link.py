@@ -151,7 +151,7 @@ def main():
             print(f"The slow link carries {megabits:.0f} Mbit/s each way.")
     unthrottled = best[options.modes[0]].step_seconds
     print(
-        f"mode            lr  held-out loss  kB a step  s a step  on the slow link  / {options.modes[0]} unthrottled  final average"
+        "mode            lr  held-out loss  kB a step  s a step  on the slow link  / first unthrottled  final average"
     )
     for sync, run in best.items():
         final = f"{slow[sync].final_bytes / 1e6:.0f} MB, {slow[sync].final_seconds:.1f} s"

@@ -73,7 +73,7 @@ def refusal_with(crew, usual, odd):
 def exchange_random_steps(crew, method):
     crew, generator = crew.arranged(1), torch.Generator().manual_seed(crew.everyone.index)
     exchange, own = Exchange(method, crew.background, {"w": 1001}), torch.zeros(1001)
-    exchange.begin({"w": own})
+    exchange.begin({"w": own}.get)
     stepped = torch.zeros(1001)
     for step in range(7):
         change = torch.randn(1001, generator=generator)

@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -28,6 +29,18 @@ SHAPES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def free_disk(monkeypatch):
+    """A gigabyte, unless a test sets it, so that no plan depends on this machine's disk."""
+    usage = shutil.disk_usage(".")
+
+    def set_free(count_bytes):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=count_bytes))
+
+    set_free(GIB)
+    return set_free
+
+
 @pytest.fixture(scope="module")
 def configs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("configs")
@@ -45,8 +58,20 @@ def test_what_fits_a_24_gb_card_with_32_gb_of_ram(configs, capsys, name, billion
     )
     plan = json.loads(printed)
     assert (status, plan["fits"], round(plan["parameters"] / 1e9, 2)) == (0, fitting, billions)
-    assert (plan["gpu_bytes"] <= 23 * GIB and plan["host_bytes"] <= 28 * GIB) == fitting
-    assert plan["gpu_bytes"] + plan["host_bytes"] > 4.1 * plan["parameters"]
+    assert (plan["gpu_bytes"] <= 23 * GIB and plan["host_bytes"] <= 28 * GIB and not plan["disk_bytes"]) == fitting
+    assert plan["gpu_bytes"] + plan["host_bytes"] + plan["disk_bytes"] > 4.1 * plan["parameters"]
+
+
+def test_a_70b_fits_with_the_disk_and_an_8b_leaves_it_alone(configs, free_disk):
+    free_disk(1000 * GIB)
+    large, small = (shoestring.plan(configs / name, gpu_memory="23GiB", host_memory="28GiB") for name in ("70b", "8b"))
+    assert large.fits and large.memory.disk_bytes > 4.1 * large.work.parameters - 51 * GIB
+    assert small.fits and not small.memory.disk_bytes
+
+
+def test_an_8b_reaches_rows_of_32768_tokens_in_23_gib(configs):
+    rows = {"seq_len": 32768, "batch_tokens": 32768}
+    assert shoestring.plan(configs / "8b", gpu_memory="23GiB", host_memory="48GiB", **rows).fits
 
 
 def test_memory_to_spare_goes_to_resident_state_and_less_recomputation(configs):
@@ -61,7 +86,10 @@ def test_memory_to_spare_goes_to_resident_state_and_less_recomputation(configs):
 def test_a_refusal_names_the_shortfall_and_a_remedy_that_works(configs):
     budgets = {"gpu_memory": "23GiB", "host_memory": "28GiB"}
     refusal = shoestring.plan(configs / "8b", precision="exact", **budgets).refusal()
-    assert "more than the 28.0 GiB allowed" in refusal and "--precision compact" in refusal
+    assert (
+        "more than the 1.0 GiB allowed" in refusal and "--precision compact" in refusal and "--disk-folder" in refusal
+    )
+    assert "more than the 28.0 GiB allowed" in shoestring.plan(configs / "70b", offload="host", **budgets).refusal()
     assert "--clip-by block" in shoestring.plan(configs / "8b", clip_by="model", **budgets).refusal()
 
 

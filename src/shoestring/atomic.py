@@ -44,6 +44,11 @@ def write_text(target: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself or the folder that it would be made under, whose disk it shares."""
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
 def sync(path: Path) -> None:
     with suppress(PermissionError):  # Windows cannot open a folder
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)

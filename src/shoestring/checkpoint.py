@@ -8,7 +8,7 @@ import json
 import shutil
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -81,21 +81,21 @@ def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
 
 def save_replica(path: Path, engine: Engine) -> None:
     """What only this worker knows, on its own disk: sending it would cost more than training does."""
-    tensors = _replica_tensors(engine)
-    files = _files(tensors)
-    with engine.crew.together(), _new_folder(path, tensors) as folder:
-        _write_files(folder, files, ({name: tensors[name] for name in names} for names in files))
+    shapes, tensor_named = _replica_tensors(engine)
+    files = _files(shapes)
+    with engine.crew.together(), _new_folder(path, shapes) as folder:
+        _write_files(folder, files, ({name: tensor_named(name) for name in names} for names in files))
 
 
 def restore_replica(path: Path, engine: Engine) -> bool:
     """False, with nothing changed, unless every worker finds its own."""
-    tensors, saved = _replica_tensors(engine), {}
+    (shapes, tensor_named), saved = _replica_tensors(engine), {}
     with suppress(ShoestringError):
-        saved = _open(path, tensors)
+        saved = _open(path, shapes)
     if not all(engine.crew.everyone.share(bool(saved))):
         return False
-    for name, tensor in tensors.items():
-        tensor.copy_(saved[name][...])
+    for name in shapes:
+        tensor_named(name).copy_(saved[name][...])
     engine.replicas_differ = True
     return True
 
@@ -104,8 +104,14 @@ def mean_seed_at(step: int) -> int:
     return derive_seed(step, "mean")
 
 
-def _replica_tensors(engine: Engine) -> dict[str, Tensor]:
-    return engine.holdings.own_tensors() | (engine.exchange.tensors() if engine.exchange else {})
+def _replica_tensors(engine: Engine) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
+    """Their shapes, and a way to each."""
+    exchanged = engine.exchange.tensors() if engine.exchange else {}
+
+    def tensor_named(name: str) -> Tensor:
+        return exchanged[name] if name in exchanged else engine.holdings.own_tensor(name)
+
+    return {name: tensor_named(name).to("meta") for name in (*engine.holdings.own_names(), *exchanged)}, tensor_named
 
 
 def _files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
@@ -148,7 +154,7 @@ def _new_folder(path: Path, tensors: Mapping[str, Tensor]) -> Iterator[Path]:
         # The Rust libraries report a failed write with no type of its own.
         if not isinstance(cause, OSError) and "os error" not in str(cause):
             raise
-        free_bytes = shutil.disk_usage(next(parent for parent in path.absolute().parents if parent.exists())).free
+        free_bytes = shutil.disk_usage(atomic.nearest_existing(path)).free
         raise ShoestringError(
             f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. It needs "
             f"{size(sum(tensor.nbytes for tensor in tensors.values()))}, and {size(free_bytes)} is free. "

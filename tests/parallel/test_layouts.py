@@ -20,7 +20,7 @@ FIVE_ROWS = {"batch_tokens": 5 * SEQ_LEN}
     [
         (2, {}),
         (4, {"offload": "host", "recompute": "on", "micro_batch": 1}),
-        (2, {"offload": "host", "clip_by": "model"}),
+        (2, {"offload": "disk", "clip_by": "model"}),
         (2, {"shard": False, "micro_batch": 1}),
         (2, {"pipeline_stages": 2}),
         (4, {"pipeline_stages": 4, "offload": "host", "recompute": "on", "micro_batch": 1}),

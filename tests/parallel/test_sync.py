@@ -101,7 +101,7 @@ def test_the_warm_up_is_exact(tied, eleven, tmp_path):
     ("count", "settings"),
     [
         (2, {"sync": "local"}),
-        (2, {"sync": "cocktail", "sync_warmup": 2, "offload": "host"}),
+        (2, {"sync": "cocktail", "sync_warmup": 2, "offload": "disk"}),
         (4, {"sync": "trickle", "precision": "compact", "pipeline_stages": 2}),
     ],
 )

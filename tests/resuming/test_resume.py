@@ -36,7 +36,7 @@ SHUFFLED = {
 }
 
 
-@pytest.mark.parametrize("offload", ["none", "host"])
+@pytest.mark.parametrize("offload", ["none", "host", "disk"])
 @pytest.mark.parametrize(("precision", "compute"), [("exact", "fp32"), ("compact", "bf16"), ("compact", "fp16")])
 def test_a_stop_and_a_resume_change_nothing(dropping, chats, tmp_path, precision, compute, offload):
     settings = SHUFFLED | {

@@ -17,7 +17,7 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize("micro_batch", [1, 3, 4])
 def test_every_placement_matches_the_oracle(model, chats, tmp_path, micro_batch):
     expected = oracle.train(model, examples_by_step(model, chats), adamw, micro_batch=micro_batch)
-    for offload, recompute in (("none", "off"), ("host", "on")):
+    for offload, recompute in (("none", "off"), ("host", "on"), ("disk", "auto")):
         run = train(model, chats, tmp_path / offload, micro_batch=micro_batch, offload=offload, recompute=recompute)
         assert_matches(run, expected)
 

@@ -31,7 +31,7 @@ def test_short_rows_weigh_by_their_tokens(llama, tmp_path, micro_batch):
     assert_matches(train(llama, data, tmp_path / "run", micro_batch=micro_batch), oracle.train(llama, steps, adamw))
 
 
-@pytest.mark.parametrize("offload", ["none", "host"])
+@pytest.mark.parametrize("offload", ["none", "host", "disk"])
 @pytest.mark.parametrize("clip_by", ["block", "model"])
 def test_every_micro_batch_reaches_the_gradient(llama, tmp_path, offload, clip_by):
     pairs = [("a?", "one"), ("bb?", "two two"), ("ccc?", "3"), ("d?", "four, four")]
@@ -91,7 +91,7 @@ def test_placements_agree_with_dropout_on(chats, tmp_path, precision, compute):
     same = {"precision": precision, "compute": compute, "micro_batch": 2}
     runs = [
         train(model, chats, tmp_path / f"{offload}-{recompute}", offload=offload, recompute=recompute, **same)
-        for offload in ("none", "host")
+        for offload in ("none", "host", "disk")
         for recompute in ("off", "on")
     ]
     for other in runs[1:]:
@@ -176,7 +176,7 @@ def test_half_precision_compute_follows_the_oracle(llama, chats, tmp_path, preci
     assert column(run, "grad_norm") == pytest.approx(norms, rel=2e-2)
 
 
-@pytest.mark.parametrize("offload", ["none", "host"])
+@pytest.mark.parametrize("offload", ["none", "host", "disk"])
 def test_tied_embeddings_stay_one_tensor(chats, tmp_path, offload):
     model = save_tiny_model(tmp_path / "model", tie_word_embeddings=True)
     run = train(

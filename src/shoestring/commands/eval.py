@@ -12,7 +12,6 @@ from shoestring.config.sections import Compute, Numbers, Precision
 from shoestring.data import evaluation_rows
 from shoestring.errors import ShoestringError
 from shoestring.evaluate import Evaluation, Score, evaluate
-from shoestring.models.build import skeleton
 from shoestring.models.probe import examine
 from shoestring.models.source import Source, find_model, load_tokenizer
 from shoestring.parallel.crew import Crew
@@ -39,9 +38,7 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.stores)
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
     precision, compute = _faithful_numbers(config.numbers, source, hardware)
-    work = Workload.of(
-        skeleton(source.config, vocabulary), examine(source), config, precision, Team(), rows=rows, seq_len=seq_len
-    )
+    work = Workload.of(source, vocabulary, examine(source), config, precision, Team(), rows=rows, seq_len=seq_len)
     forecast = Forecast(work, hardware, config.placement, make_plan(work, hardware, config.placement, compute))
     forecast.refuse_unless_it_fits()
     engine, _ = load_engine(source, forecast, config, vocabulary, Crew())

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from shoestring.config import Config, Name
-from shoestring.models.build import skeleton
 from shoestring.models.probe import examine
 from shoestring.models.source import find_model
 from shoestring.planning.forecast import Forecast
@@ -27,12 +26,13 @@ def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     workers = local_workers(config)
     if config.job.data:
         return set_up(config, source, workers, workers, hypothetical=True).forecast
-    hardware, anatomy = detect(config.placement, hypothetical=True), examine(source)
+    hardware, anatomy = detect(config.placement, hypothetical=True, out=config.job.out), examine(source)
     precision, compute = choose_numbers(config.numbers, hardware)
     batch_tokens = config.data.batch_tokens or _BATCH_TOKENS
     seq_len = config.data.seq_len or min(_SEQ_LEN, source.context_tokens or _SEQ_LEN, batch_tokens)
     work = Workload.of(
-        skeleton(source.config),
+        source,
+        0,
         anatomy,
         config,
         precision,

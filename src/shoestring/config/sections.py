@@ -5,7 +5,7 @@ from typing import Literal
 from shoestring.config.section import Bytes, Seconds, Section, Texts, setting
 
 Precision = Literal["compact", "exact"]
-Compute = Literal["fp32", "bf16", "fp16"]
+Compute = Literal["fp32", "bf16", "fp16", "fp8"]
 Schedule = Literal["constant", "linear", "cosine", "cosine-restarts", "polynomial"]
 
 
@@ -70,7 +70,7 @@ class Numbers(Section):
     precision: Literal["auto", Precision] = setting(
         "auto", "How weights and moments are stored: compact is 4.1 bytes a parameter, exact is 12."
     )
-    compute: Literal["auto", Compute] = setting("auto", "What the matrix products run in.")
+    compute: Literal["auto", Compute] = setting("auto", "What the matrix products run in. auto never picks fp8.")
     loss_scale: float | None = setting(None, "A fixed loss scale for fp16. By default it adapts.", gt=0)
 
 
@@ -116,7 +116,10 @@ class Placement(Section):
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where to compute.")
     gpu_memory: Bytes | None = setting(None, "GPU memory budget, such as 23GiB. By default what is free.")
     host_memory: Bytes | None = setting(None, "RAM budget, such as 28GiB. By default what is free.")
-    offload: Literal["auto", "none", "host"] = setting("auto", "host parks in RAM all that can be parked.")
+    offload: Literal["auto", "none", "host", "disk"] = setting(
+        "auto", "host and disk park there all that can be parked. auto uses the disk only if RAM is too small."
+    )
+    disk_folder: str | None = setting(None, "Where to park on the disk; a fast SSD is best. By default beside the run.")
     recompute: Literal["auto", "on", "off"] = setting("auto", "auto recomputes only the blocks that memory demands.")
     micro_batch: int | None = setting(None, "Rows computed at once. By default the planner picks.", ge=1)
     compile: Literal["auto", "on", "off"] = setting("auto", "auto compiles when the run is long enough to repay it.")

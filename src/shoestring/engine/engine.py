@@ -10,6 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -48,15 +49,15 @@ class Outcome:
 
 
 class Engine:
-    def __init__(self, stack: Stack, plan: Plan, crew: Crew, learner: Learner | None = None) -> None:
+    def __init__(self, stack: Stack, plan: Plan, crew: Crew, learner: Learner | None, disk_folder: Path) -> None:
         """Takes over the stack's weights and puts them where the plan says. With no learner it can only evaluate."""
         self.stack, self.plan, self.crew, self._learner = stack, plan, crew, learner
         self.device = torch.empty(0, device=plan.device).device  # with the number of this worker's GPU
         rule, fixed = (learner.rule, learner.freezer.never_trained) if learner else (None, frozenset[str]())
         bus, self._kernels = Bus(self.device), Kernels(plan, rule.label_smoothing if rule else 0)
-        self.holdings = Holdings(stack, plan, crew, bus, rule, fixed)
+        self.holdings = Holdings(stack, plan, crew, bus, rule, fixed, disk_folder)
         self._passes = Passes(stack, plan, crew, self.holdings, bus, self._kernels)
-        stack.place(self.device, plan.attention)
+        stack.place(self.device, plan.attention, plan.fp8)
         self.exchange: Exchange | None = None
         self.replicas_differ = False
         if learner and len(crew.peers) > 1 and (method := Method.of(learner.syncing)):
@@ -69,7 +70,7 @@ class Engine:
         assert learner is not None
         apart = len(crew.peers) > 1 and learner.syncing.sync != "exact" and step >= learner.syncing.sync_warmup
         if apart and not self.replicas_differ and self.exchange:
-            self.exchange.begin(self.holdings.own_tensors())
+            self.exchange.begin(self.holdings.own_tensor)
         self.replicas_differ = apart
         groups = waves(batch, self.plan, crew.peers)
         own_tokens = sum(rows.scored_tokens for wave in groups for _, rows in wave)

@@ -2,11 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Collection
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from shoestring.engine.parking import Bus
+from shoestring.engine.disk import Disk
+from shoestring.engine.parking import Bus, Tier
 from shoestring.engine.weight import Weight
 from shoestring.models.stack import Stack
 from shoestring.optim import formats
@@ -21,7 +23,14 @@ class Holdings:
     """A tensor's name is its weight's, then, for the optimizer's, a dot and the part: `lm_head.weight.mean`."""
 
     def __init__(
-        self, stack: Stack, plan: Plan, crew: Crew, bus: Bus, rule: Rule | None, fixed: Collection[str]
+        self,
+        stack: Stack,
+        plan: Plan,
+        crew: Crew,
+        bus: Bus,
+        rule: Rule | None,
+        fixed: Collection[str],
+        disk_folder: Path,
     ) -> None:
         self._stack, self._plan, self._crew, self._bus = stack, plan, crew, bus
         layout, starts, place = stack.layout, plan.stage_starts, crew.forward.index
@@ -41,6 +50,8 @@ class Holdings:
             (name, self._owners[name], reader) for name, reader in readers if reader != self._owners[name]
         )
         borrowed = {name for name, _, reader in self._loans if reader == place}
+        for name in stack.unread.keys() - self._owners.keys():
+            stack.read(name)
         # Each tensor of the state dict under its first name: the shape of a weight, or anything else itself.
         tensors = stack.model.state_dict(keep_vars=True)
         first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
@@ -51,11 +62,18 @@ class Holdings:
         }
         self.weights: dict[str, Weight] = {}
         unit_of = {name: index for index, names in enumerate(layout.units) for name in names}
+        self._disk = Disk(bus, disk_folder) if plan.uses_disk else None
+
+        def tier(name: str, parked: int, on_disk: int) -> Tier | None:
+            return None if name in borrowed else self.tier(unit_of[name], parked, on_disk)
+
         for name, owner in self._owners.items():
             parameter = stack.weights[name]
             if owner == place or name in borrowed:
-                park = owner == place and self.counts(unit_of[name], plan.parked_weights)
-                self.weights[name] = Weight(name, parameter, bus, plan, shards, park)
+                stack.read(name)
+                self.weights[name] = Weight(
+                    name, parameter, bus, plan, shards, tier(name, plan.parked_weights, plan.weights_on_disk)
+                )
             else:  # one value stands for all: the model still runs its entry here, to work out its blocks' masks
                 dtype = parameter.dtype if plan.compute == "bf16" else torch.float32
                 parameter.data = torch.zeros((), dtype=dtype, device=bus.device).expand(parameter.shape)
@@ -68,11 +86,14 @@ class Holdings:
                 for part, (shape, dtype) in parts.items():
                     self.state_shapes[f"{name}.{part}"] = torch.empty(shape, dtype=dtype, device="meta")
                 if name in self.own:
-                    self.own[name].add_state(rule, plan, self.counts(unit_of[name], plan.parked_states))
+                    self.own[name].add_state(rule, plan, tier(name, plan.parked_states, plan.states_on_disk))
 
     def counts(self, index: int, count: int) -> bool:
         """Whether a unit is among the first `count`, which a plan counts from where this worker's part begins."""
         return index - max(0, self.depths.start - 1) < count
+
+    def tier(self, index: int, parked: int, on_disk: int) -> Tier | None:
+        return self._disk if self.counts(index, on_disk) else self._bus if self.counts(index, parked) else None
 
     def unit(self, index: int) -> list[Weight]:
         """Its weights that train now."""
@@ -130,16 +151,15 @@ class Holdings:
         self._crew.forward.flush()
         self._crew.backward.flush()
 
-    def own_tensors(self) -> dict[str, Tensor]:
-        """This worker's weights and state, as views of where they live. Writing to them restores it."""
+    def own_names(self) -> list[str]:
+        """Of this worker's weights and state."""
+        return [*self.weights, *(name for name in self.state_shapes if self._parse(name)[0] in self.own)]
+
+    def own_tensor(self, name: str) -> Tensor:
+        """A view of where it lives. Writing to it restores it."""
         self._bus.drain()
-        names = [*self.weights, *(name for name in self.state_shapes if self._parse(name)[0] in self.own)]
-        return {
-            name: self._home(self.weights[weight], part)
-            for name in names
-            for weight, part in [self._parse(name)]
-            if weight
-        }
+        weight, part = self._parse(name)
+        return self._home(self.weights[weight or ""], part)
 
     def _like(self, name: str) -> Tensor:
         return self.state_shapes[name] if name in self.state_shapes else self.model_shapes[name]

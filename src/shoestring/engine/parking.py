@@ -8,6 +8,7 @@ import mmap
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
@@ -17,13 +18,15 @@ from torch.profiler import record_function
 
 class Event(Protocol):
     def wait(self) -> None:
-        """Makes later compute wait, not the host."""
+        """Makes later compute wait."""
 
 
 class Bus:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._streams = {way: torch.cuda.Stream(device) for way in ("up", "down")} if device.type == "cuda" else None
+        self._streams = (
+            {way: torch.cuda.Stream(device) for way in ("up", "down", "disk")} if device.type == "cuda" else None
+        )
 
     def host_buffer(self, count_bytes: int) -> Tensor:
         """Zeroed bytes that the device can copy to and from while it computes."""
@@ -51,10 +54,55 @@ class Bus:
                 target.copy_(source, non_blocking=True)
             return stream.record_event()
 
+    def shelf(self, count_bytes: int) -> "HostShelf":
+        return HostShelf(self, self.host_buffer(count_bytes))
+
+    def mark(self) -> torch.cuda.Event | None:
+        """The end of the compute queued so far."""
+        return torch.cuda.current_stream(self.device).record_event() if self._streams else None
+
+    def copy_now(self, target: Tensor, source: Tensor, after: torch.cuda.Event | None) -> None:
+        """For another thread, which waits until it is done. On a CPU the two are one tensor."""
+        if self._streams and after:
+            stream = self._streams["disk"]
+            stream.wait_event(after)
+            with torch.cuda.stream(stream):
+                target.copy_(source, non_blocking=True)
+            stream.synchronize()
+
     def drain(self) -> None:
         """Makes the host wait for every copy."""
         if self._streams is not None:
             torch.cuda.synchronize(self.device)
+
+
+class Shelf(Protocol):
+    """Where parked bytes are kept."""
+
+    def load(self, target: Tensor) -> Event | None: ...
+
+    def save(self, source: Tensor) -> Event | None: ...
+
+    def contents(self) -> Tensor: ...
+
+
+class Tier(Protocol):
+    def shelf(self, count_bytes: int) -> Shelf: ...
+
+
+@dataclass(frozen=True)
+class HostShelf:
+    bus: Bus
+    buffer: Tensor
+
+    def load(self, target: Tensor) -> Event | None:
+        return self.bus.copy(target, self.buffer[: len(target)], "up")
+
+    def save(self, source: Tensor) -> Event | None:
+        return self.bus.copy(self.buffer[: len(source)], source, "down")
+
+    def contents(self) -> Tensor:
+        return self.buffer
 
 
 def _unpin(device: torch.device, address: int, _pages_kept_alive: mmap.mmap) -> None:
@@ -68,29 +116,29 @@ def alias(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Parked:
-    """The bytes behind a device tensor, movable to the host while every view of them stays valid.
+    """The bytes behind a device tensor, movable to a shelf while every view of them stays valid.
 
-    With no host buffer the tensor is resident, and nothing ever moves.
+    With no shelf the tensor is resident, and nothing ever moves.
     """
 
-    def __init__(self, bus: Bus, tensor: Tensor, host: Tensor | None) -> None:
-        self.tensor, self._bus, self._host = tensor, bus, host
-        self.moves = host is not None
+    def __init__(self, tensor: Tensor, shelf: Shelf | None) -> None:
+        self.tensor, self._shelf = tensor, shelf
+        self.moves = shelf is not None
         self._bytes = alias(tensor, torch.uint8)
         self._fetched: Event | None = None
         self._stored: Event | None = None
 
     @classmethod
-    def allocate(cls, bus: Bus, shape: Iterable[int], dtype: torch.dtype, park: bool) -> "Parked":
-        """Zeros. If parked they are on the host: make any views of the tensor, then `drop` it."""
-        tensor = (torch.empty if park else torch.zeros)(tuple(shape), dtype=dtype, device=bus.device)
-        return cls(bus, tensor, bus.host_buffer(tensor.nbytes) if park and tensor.nbytes else None)
+    def allocate(cls, shape: Iterable[int], dtype: torch.dtype, device: torch.device, tier: Tier | None) -> "Parked":
+        """Zeros. If parked they are on the shelf: make any views of the tensor, then `drop` it."""
+        tensor = (torch.empty if tier else torch.zeros)(tuple(shape), dtype=dtype, device=device)
+        return cls(tensor, tier.shelf(tensor.nbytes) if tier else None)
 
     def fetch(self) -> None:
         storage = self._bytes.untyped_storage()
-        if self._host is not None and storage.size() == 0:
+        if self._shelf is not None and storage.size() == 0:
             storage.resize_(len(self._bytes))
-            self._fetched = self._bus.copy(self._bytes, self._host[: len(self._bytes)], "up")
+            self._fetched = self._shelf.load(self._bytes)
 
     def wait(self) -> None:
         self.fetch()
@@ -99,11 +147,11 @@ class Parked:
             self._fetched = None
 
     def store(self) -> None:
-        if self._host is not None:
-            self._stored = self._bus.copy(self._host[: len(self._bytes)], self._bytes, "down")
+        if self._shelf is not None:
+            self._stored = self._shelf.save(self._bytes)
 
     def drop(self) -> None:
-        if self._host is not None:
+        if self._shelf is not None:
             for event in (self._fetched, self._stored):
                 if event is not None:
                     event.wait()
@@ -112,9 +160,9 @@ class Parked:
 
     def home(self) -> Tensor:
         """Where the value lives between steps, to read or write after `Bus.drain`."""
-        if self._host is None:
+        if self._shelf is None:
             return self.tensor
-        return self._host.view(self.tensor.dtype).view(self.tensor.shape)
+        return self._shelf.contents().view(self.tensor.dtype).view(self.tensor.shape)
 
 
 class Movable(Protocol):

@@ -12,7 +12,7 @@ from torch.profiler import record_function
 from shoestring.engine.feed import head_chunks
 from shoestring.engine.holdings import Holdings
 from shoestring.engine.kernels import Kernels
-from shoestring.engine.parking import Bus, Movable, Parked, Window
+from shoestring.engine.parking import Bus, Movable, Parked, Shelf, Window
 from shoestring.models.stack import MicroBatch, Stack, run_block, summed_loss
 from shoestring.parallel.crew import Crew
 from shoestring.planning.plan import DTYPES, Plan
@@ -47,7 +47,7 @@ class Passes:
         self._bus, self._kernels, self.window = bus, kernels, Window()
         self._stages, self._depths = stack.layout.stages, holdings.depths
         self._head = len(self._stages) - 1
-        self._shelves: dict[tuple[int, int, int], Tensor] = {}
+        self._shelves: dict[tuple[int, int, int], tuple[int, Shelf]] = {}  # with their sizes
         self.lowest_trained = 0  # backward goes no further down than this stage
 
     def forward(self, wave: Wave) -> None:
@@ -62,10 +62,8 @@ class Passes:
             if depth == self._head:
                 return
             traced = training and depth >= self.lowest_trained
-            if traced and depth and self._holdings.counts(depth - 1, self._plan.parked_inputs):
-                wave.parked_inputs[depth] = [
-                    self._shelve(state, (depth, wave.slot, index)) for index, state in enumerate(wave.flowing)
-                ]
+            if traced and depth:
+                wave.parked_inputs[depth] = self._park_inputs(wave, depth)
             self._enter(depth, wave.parked_inputs.get(depth, []), self._needs(depth + 1))
             entering = [state.detach().requires_grad_(traced and depth > self.lowest_trained) for state in wave.flowing]
             wave.flowing, wave.traces[depth] = [], []
@@ -198,12 +196,16 @@ class Passes:
         for weight in weights:
             weight.wait()
 
-    def _shelve(self, hidden: Tensor, key: tuple[int, int, int]) -> Parked:
-        count_bytes = hidden.untyped_storage().nbytes()
-        if len(self._shelves.get(key, ())) < count_bytes:
-            self._shelves[key] = self._bus.host_buffer(count_bytes)
-        parked = Parked(self._bus, hidden, self._shelves[key])
-        parked.store()
+    def _park_inputs(self, wave: Wave, depth: int) -> list[Parked]:
+        plan, parked = self._plan, []
+        if tier := self._holdings.tier(depth - 1, plan.parked_inputs, plan.inputs_on_disk):
+            for index, (hidden, micro) in enumerate(zip(wave.flowing, wave.micros, strict=True)):
+                key, count_bytes = (depth, wave.slot, index), hidden.untyped_storage().nbytes()
+                if key not in self._shelves or self._shelves[key][0] < count_bytes:
+                    full_bytes = count_bytes * plan.micro_rows * plan.seq_len // micro.ids.numel()
+                    self._shelves[key] = full_bytes, tier.shelf(full_bytes)
+                parked.append(Parked(hidden, self._shelves[key][1]))
+                parked[-1].store()
         return parked
 
     def _reseed(self, wave: Wave, index: int, depth: int) -> None:

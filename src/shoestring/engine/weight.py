@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from shoestring.engine.parking import Bus, Movable, Parked, alias
+from shoestring.engine.parking import Bus, Movable, Parked, Shelf, Tier, alias
 from shoestring.optim import formats
 from shoestring.optim.rule import Rule, state_shapes
 from shoestring.parallel.crew import Group
@@ -18,14 +18,16 @@ from shoestring.planning.plan import Plan
 class Weight:
     """What is stored is a table of the tensor's groups of values. Each of `shards` holds an equal run of rows."""
 
-    def __init__(self, name: str, parameter: nn.Parameter, bus: Bus, plan: Plan, shards: Group, park: bool) -> None:
+    def __init__(
+        self, name: str, parameter: nn.Parameter, bus: Bus, plan: Plan, shards: Group, tier: Tier | None
+    ) -> None:
         """Takes over the parameter's memory, so that the model is never held twice."""
         self.name, self.parameter, self._bus, self._shards = name, parameter, bus, shards
         self.shape = parameter.shape
         self.decays = parameter.ndim > 1 and not re.search(r"bias$|norm[^.]*\.weight$", name)
         self._all_groups = parameter.numel() // formats.group_size(self.shape)
         self._own_groups = -(-self._all_groups // len(shards))
-        self.stored = self._allocate(self.shape, parameter.dtype, park)
+        self.stored = self._allocate(self.shape, parameter.dtype, tier)
         self.stored.home().copy_(self.own_part(parameter.detach()))
         dtype = parameter.dtype if plan.compute == "bf16" else torch.float32
         self._copy = WorkingCopy(self.stored, dtype, shards) if len(shards) > 1 or dtype != parameter.dtype else None
@@ -37,11 +39,11 @@ class Weight:
         self.gradient: Tensor | None = None
         self._owns_gradient = False
         self._parked_gradient: Parked | None = None
-        self._gradient_shelf: Tensor | None = None
+        self._gradient_shelf: Shelf | None = None
 
-    def add_state(self, rule: Rule, plan: Plan, park: bool) -> None:
+    def add_state(self, rule: Rule, plan: Plan, tier: Tier | None) -> None:
         for name, (shape, dtype) in state_shapes(rule, self.shape, plan.precision).items():
-            self.state[name] = self._allocate(torch.Size(shape), dtype, park)
+            self.state[name] = self._allocate(torch.Size(shape), dtype, tier)
             self.state[name].drop()
 
     def own_part(self, whole: Tensor) -> Tensor:
@@ -94,8 +96,8 @@ class Weight:
     def park_gradient(self) -> Parked:
         gradient = self.summed_gradient()
         if self._gradient_shelf is None:
-            self._gradient_shelf = self._bus.host_buffer(gradient.nbytes)
-        self._parked_gradient = Parked(self._bus, gradient, self._gradient_shelf)
+            self._gradient_shelf = self._bus.shelf(gradient.nbytes)
+        self._parked_gradient = Parked(gradient, self._gradient_shelf)
         self._parked_gradient.store()
         return self._parked_gradient
 
@@ -106,8 +108,8 @@ class Weight:
         if self._copy:
             self._copy.drop()
 
-    def _allocate(self, shape: torch.Size, dtype: torch.dtype, park: bool) -> Parked:
-        return Parked.allocate(self._bus, (self._own_groups, shape.numel() // self._all_groups), dtype, park)
+    def _allocate(self, shape: torch.Size, dtype: torch.dtype, tier: Tier | None) -> Parked:
+        return Parked.allocate((self._own_groups, shape.numel() // self._all_groups), dtype, self._bus.device, tier)
 
     def _in_parts(self, whole: Tensor) -> Tensor:
         table = whole.reshape(self._all_groups, -1)

@@ -16,6 +16,7 @@ from shoestring.errors import UserError
 from shoestring.models import formats
 from shoestring.models.attention import choose_attention
 from shoestring.models.chunked import ChunkedForCausalLM
+from shoestring.models.deferring import Deferral, Unread
 from shoestring.models.formats.files import load_torch_file
 from shoestring.models.h3 import published
 from shoestring.models.source import Source, loading
@@ -39,16 +40,28 @@ def skeleton(config: PreTrainedConfig, vocabulary: int = 0) -> PreTrainedModel:
     return model
 
 
-def load_model(source: Source, dtype: torch.dtype, vocabulary: int = 0, seed: int = 0) -> PreTrainedModel:
-    """The model in RAM, with embeddings for at least `vocabulary` tokens."""
+def load_model(
+    source: Source, dtype: torch.dtype, vocabulary: int = 0, seed: int = 0, unread: Unread | None = None
+) -> PreTrainedModel:
+    """The model in RAM, with embeddings for at least `vocabulary` tokens.
+
+    Given `unread`, it may leave its blocks' weights on the disk, and put there the way to read each.
+    """
     with torch.random.fork_rng(devices=[]), loading("weights of", source.name):
         torch.default_generator.manual_seed(seed)
-        model = from_config(source.config, dtype) if source.settings.from_scratch else _pretrained(source, dtype)
+        model = (
+            from_config(source.config, dtype) if source.settings.from_scratch else _pretrained(source, dtype, unread)
+        )
         _grow_embeddings(model, vocabulary)
         with suppress(OSError):  # the file is optional
             if source.home:
                 model.generation_config = GenerationConfig.from_pretrained(source.home, revision=source.revision)
     return model
+
+
+def streams(source: Source) -> bool:
+    """Whether its blocks can be expected to stay on the disk until they are needed."""
+    return not (source.settings.from_scratch or source.guide or source.files or source.h3_file)
 
 
 def _for_training(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -59,20 +72,27 @@ def _for_training(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-def _pretrained(source: Source, dtype: torch.dtype) -> PreTrainedModel:
+def _pretrained(source: Source, dtype: torch.dtype, unread: Unread | None = None) -> PreTrainedModel:
     if source.guide:
         halves = source.guide, replace(source, config=source.config.small, guide=None)
         return ChunkedForCausalLM(_for_training(source.config), *(_pretrained(half, dtype) for half in halves))
     blank = skeleton(source.config)
+    tensors = _tensors(source, blank)
+    deferral = None if unread is None else Deferral(tensors, blank, dtype)
     # Given a folder, transformers maps its files, and every page then counts as a second copy until the last is read.
     model, report = type(blank).from_pretrained(
         None,
         config=_for_training(source.config),
-        state_dict=_tensors(source, blank),
+        state_dict=dict(deferral.tensors) if deferral else tensors,
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
     )
+    if deferral and unread is not None:
+        if (readers := deferral.unread(model)) is None:
+            del model
+            return _pretrained(source, dtype)
+        unread |= readers
     unfilled = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
     if unfilled:
         raise UserError(

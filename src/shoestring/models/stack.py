@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from shoestring.models.attention import Attention, use_attention
+from shoestring.models.deferring import Unread
+from shoestring.models.fp8 import use_fp8
 from shoestring.models.layout import Anatomy, block_modules, lay_out
 from shoestring.models.routing import Routing
 from shoestring.models.standins import Arguments, Blocks, standing_in
@@ -45,13 +47,14 @@ def summed_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -
 class Stack:
     """A model that cannot be split has two stages: all of it up to the head's input, and the head."""
 
-    def __new__(cls, model: PreTrainedModel, anatomy: Anatomy, router_loss: float | None = None) -> "Stack":
+    def __new__(cls, model: PreTrainedModel, anatomy: Anatomy, *_: object) -> "Stack":
         from shoestring.models.chunked.stack import ChunkedStack  # which builds on this class
 
         return super().__new__(ChunkedStack if anatomy.bridge else cls)
 
     def __init__(self, model: PreTrainedModel, anatomy: Anatomy, router_loss: float | None = None) -> None:
         self.model, self.anatomy = model, anatomy
+        self.unread: Unread = {}  # weights whose values are still in the model's files
         self.layout = lay_out(model, anatomy)
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
         self.routing = Routing(model, router_loss)
@@ -61,12 +64,18 @@ class Stack:
             # Only the rows that were read: no second table, and frequent tokens are not summed in bf16.
             self._token_table.sparse = True
 
-    def place(self, device: torch.device, attention: Attention) -> None:
+    def read(self, name: str) -> None:
+        if name in self.unread:
+            self.weights[name].data = self.unread.pop(name)()
+
+    def place(self, device: torch.device, attention: Attention, fp8: bool) -> None:
         """Moves the buffers, such as rotary tables. The weights are the engine's to place."""
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         use_attention(self.model, attention)
+        if fp8:
+            use_fp8(block_modules(self.model, self.anatomy.blocks), emulate=device.type == "cpu")
 
     def enter(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
         """The first stage: its hidden states, and the logits of any routers in it."""

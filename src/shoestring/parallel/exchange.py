@@ -7,7 +7,7 @@ compressed mean back. What compression leaves out stays in the difference, or in
 All of this runs on the host, in a thread, while the device computes the next step.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
@@ -60,10 +60,10 @@ class Exchange:
         self._ledgers = {name: _Ledger(values, method.stride, len(group)) for name, values in sizes.items()}
         self._thread = ThreadPoolExecutor(1)  # one, so that rounds run in the same order on every worker
 
-    def begin(self, weights: Mapping[str, Tensor]) -> None:
+    def begin(self, weight_named: Callable[[str], Tensor]) -> None:
         """From weights that are the same on every replica."""
         for name, ledger in self._ledgers.items():
-            values = weights[name].flatten().cpu()
+            values = weight_named(name).flatten().cpu()
             ledger.shared.copy_(F.pad(values, (0, ledger.shared.numel() - len(values))).view(-1, self._method.stride).T)
 
     def send(self, step: int, weights: Mapping[str, Tensor]) -> None:

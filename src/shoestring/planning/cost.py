@@ -4,14 +4,14 @@ from collections import Counter
 from dataclasses import dataclass
 
 from shoestring.planning.hardware import CUDA_CONTEXT_BYTES
-from shoestring.planning.plan import DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
+from shoestring.planning.plan import DISK_STAGING_BYTES, DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
 from shoestring.planning.workload import Workload
 
 _MIB = 2**20
-_PROCESS_BYTES = {"cpu": 500 * _MIB, "cuda": 1800 * _MIB}  # Python, torch, the tokenizer and CUDA's libraries
+_PROCESS_BYTES = {"cpu": 550 * _MIB, "cuda": 1800 * _MIB}  # Python, torch, the tokenizer and CUDA's libraries
 _COMPILER_BYTES = 250 * _MIB
 _BACKWARD_GROWTH = 1.3  # a block's backward holds gradients of its activations beside them
-_ALLOCATOR_SLACK = {"cpu": 1.1, "cuda": 1.03}
+_ALLOCATOR_SLACK = 1.1
 _UPDATE_TEMPORARIES = 16
 CHECKPOINT_FILE_BYTES = 128 * _MIB  # or one larger tensor; a file is copied twice on its way to the disk
 
@@ -22,6 +22,7 @@ class Memory:
 
     gpu: dict[str, int]
     host: dict[str, int]
+    disk: dict[str, int]
 
     @property
     def gpu_bytes(self) -> int:
@@ -30,6 +31,10 @@ class Memory:
     @property
     def host_bytes(self) -> int:
         return sum(self.host.values())
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(self.disk.values())
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Speed:
 
 # Plans are compared at these speeds, not at measured ones, so that the same command always makes the same choice.
 NOMINAL_SPEED = {"cpu": Speed(300e9, 20e9, 5e9, 2e-3), "cuda": Speed(150e12, 800e9, 18e9, 1e-3)}
+_DISK_BYTES_PER_SECOND = 1.5e9
 _MATMUL_SHARE = {False: 0.62, True: 0.75}  # of a block's time, by whether it is compiled
 _UPDATE_BYTES_MOVED = {("exact", False): 70, ("exact", True): 28, ("compact", False): 170, ("compact", True): 24}
 
@@ -49,19 +55,22 @@ _UPDATE_BYTES_MOVED = {("exact", False): 70, ("exact", True): 28, ("compact", Fa
 def memory(work: Workload, plan: Plan) -> Memory:
     """The fullest GPU, and the RAM of all the workers on a machine."""
     each = [_worker_memory(share, plan) for share in work.shares]
-    local = [each[index % len(each)].host for index in range(work.team.local_size)]
+    local = [each[index % len(each)] for index in range(work.team.local_size)]
     if len(local) < len(each):  # this machine may get any part of the pipeline
-        local = [max(each, key=lambda worker: worker.host_bytes).host] * len(local)
-    host = sum(map(Counter, local), Counter[str]())
+        local = [max(each, key=lambda worker: worker.host_bytes + worker.disk_bytes)] * len(local)
+    host = sum((Counter(worker.host) for worker in local), Counter[str]())
+    disk = sum((Counter(worker.disk) for worker in local), Counter[str]())
     stored_size = STORED_DTYPES[plan.precision].itemsize
     largest_file = max(
         min(CHECKPOINT_FILE_BYTES, work.weight_bytes), *(unit.largest_tensor * stored_size for unit in work.units)
     )
-    saving = 2 * largest_file * (work.rule is not None)
-    # Workers load one after another, and the whole model passes through RAM before any state is made.
-    not_yet_held = sum(count for name, count in local[-1].items() if name != "program")
-    host["loading and saving"] = max(saving - host["working memory"], work.weight_bytes + largest_file - not_yet_held)
-    return Memory(max(each, key=lambda worker: worker.gpu_bytes).gpu, dict(+host))
+    saving = (2 + bool(disk) + (plan.device == "cuda")) * largest_file * (work.rule is not None)
+    # Workers load one after another, and before any state is made.
+    not_yet_held = sum(count for name, count in local[-1].host.items() if name != "program")
+    host["loading and saving"] = max(
+        saving - host["working memory"], work.loaded_at_once * stored_size + largest_file - not_yet_held
+    )
+    return Memory(max(each, key=lambda worker: worker.gpu_bytes).gpu, dict(+host), dict(disk))
 
 
 def _worker_memory(work: Workload, plan: Plan) -> Memory:
@@ -86,9 +95,14 @@ def _worker_memory(work: Workload, plan: Plan) -> Memory:
             "program": _PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
         }
     )
+    disk = Counter(
+        {"weights": sum(weights[: plan.weights_on_disk]), "optimizer state": sum(states[: plan.states_on_disk])}
+    )
+    disk["block inputs"] = min(plan.inputs_on_disk, work.blocks) * activations.wave_input * work.waves_under_way
     if plan.device == "cpu":
-        return Memory({}, dict(resident + parked))
-    return Memory(dict(resident + Counter(CUDA=CUDA_CONTEXT_BYTES)), dict(+parked))
+        return Memory({}, dict(resident + parked - disk), dict(+disk))
+    parked["program"] += DISK_STAGING_BYTES * any(disk.values())
+    return Memory(dict(resident + Counter(CUDA=CUDA_CONTEXT_BYTES)), dict(parked - disk), dict(+disk))
 
 
 class _Activations:
@@ -134,7 +148,7 @@ def _working_bytes(work: Workload, plan: Plan, sizes: _Activations, weights: lis
     if work.rule is None:
         block = sizes.micro_block + 2 * max(unit.parameters for unit in units) * copied
         peak = max(head, block) + sum(sorted(passing)[-3:]) + 3 * sizes.wave_input + sizes.wave_masks
-        return int(_ALLOCATOR_SLACK[plan.device] * (peak + everything * copied * (not plan.splits)))
+        return int(_ALLOCATOR_SLACK * (peak + everything * copied * (not plan.splits)))
 
     several_waves = work.rows > plan.micro_rows * plan.wave_size
     holds = several_waves or (work.rule.clip_by == "model" and not plan.parks_gradients) or not plan.splits
@@ -168,7 +182,7 @@ def _working_bytes(work: Workload, plan: Plan, sizes: _Activations, weights: lis
     update = UPDATE_SLICE_VALUES[plan.device] * 4 * _UPDATE_TEMPORARIES
     held = 4 * sum(unit.trained for unit in units) * work.active_share * holds
     borrowed = tied * 2 * (sizes.weight_size + 4) * (plan.stage_starts != (0,) and not units[0].parameters)
-    return int(_ALLOCATOR_SLACK[plan.device] * (max(moments) + held + borrowed + whole + update))
+    return int(_ALLOCATOR_SLACK * (max(moments) + held + borrowed + whole + update))
 
 
 def step_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
@@ -186,8 +200,8 @@ def _worker_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
     updated = work.active_share / (plan.replicas if plan.sharded else 1)
     micro_batches = -(-work.rows // plan.micro_rows)
     parameters = sum(unit.parameters for unit in work.units)
-    # Every micro-batch reads the weights and adds to the gradients.
-    moved = parameters * micro_batches * 16
+    # Every micro-batch, and every chunk at the head, reads the weights and adds to the gradients.
+    moved = parameters * micro_batches * 16 + work.head_parameters * (work.rows * plan.seq_len // plan.head_tokens) * 16
     trained = sum(unit.trained for unit in work.units) * (work.rule is not None)
     moved += int(trained * updated) * _UPDATE_BYTES_MOVED[plan.precision, plan.compiles_update]
     computing = flops / speed.flops / _MATMUL_SHARE[plan.compiles_blocks] + moved / speed.memory_bytes_per_second
@@ -198,7 +212,14 @@ def _worker_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
         + parked_weights * STORED_DTYPES[plan.precision].itemsize
         + 4 * trained * updated * plan.parks_gradients
     ) / speed.bus_bytes_per_second
+    # One thread reads and writes: state both ways, and weights in for each pass and out once.
+    on_disk = 2 * updated * sum(unit.state_bytes for unit in work.units[: plan.states_on_disk])
+    on_disk += (
+        3 * STORED_DTYPES[plan.precision].itemsize * sum(unit.parameters for unit in work.units[: plan.weights_on_disk])
+    )
+    on_disk += 2 * plan.inputs_on_disk * work.rows * plan.seq_len * work.width * DTYPES[plan.compute].itemsize
+    crossing = max(crossing * (2 if plan.device == "cpu" else 1), on_disk / _DISK_BYTES_PER_SECOND)
     if plan.device == "cpu":
-        return computing + launching + 2 * crossing
+        return computing + launching + crossing
     # State crosses during backward, which is about three quarters of a step.
     return max(computing, launching, computing / 4 + crossing)

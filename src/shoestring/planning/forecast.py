@@ -43,7 +43,7 @@ class Forecast:
             "fits": self.fits,
             "gpu_bytes": self.memory.gpu_bytes,
             "host_bytes": self.memory.host_bytes,
-            "disk_bytes": 0,  # nothing is parked there
+            "disk_bytes": self.memory.disk_bytes,
             "checkpoint_bytes": self.work.checkpoint_bytes,
             "parameters": self.work.parameters,
             "batch_tokens": self.work.rows * self.work.seq_len,
@@ -60,13 +60,15 @@ class Forecast:
         assumed += ", plus any wait for the network" * (work.team.replicas * work.team.stages > 1)
         rows = {
             "Model": f"{work.family}, {parameters} parameters, {work.blocks} blocks",
-            "Device": f"{hardware.name}; {plan.precision} precision, {plan.compute} compute",
+            "Device": f"{hardware.name}; {plan.precision} precision, {plan.asked_compute} compute",
             "Workers": self._team(),
             "Freezes": work.passes < 3 and f"{3 - work.passes:.0%} of the parameters",
             "Plan": "; ".join(self._choices()),
             "GPU": self.memory.gpu and _tier(self.memory.gpu, hardware.gpu_budget_bytes),
             "RAM": _tier(self.memory.host, hardware.host_budget_bytes),
-            "Disk": f"{size(work.checkpoint_bytes)} a checkpoint, {size(work.weight_bytes)} for the result",
+            "Disk": self.memory.disk
+            and f"{_tier(self.memory.disk, hardware.disk_budget_bytes)}; in {hardware.disk_folder}",
+            "Saves": f"{size(work.checkpoint_bytes)} a checkpoint, {size(work.weight_bytes)} for the result",
             "Time": f"{work.steps:,} steps of {work.rows} × {work.seq_len:,} tokens, "
             f"about {duration(work.steps * self.step_seconds)}{assumed}",
         }
@@ -77,12 +79,13 @@ class Forecast:
             raise UserError(self.refusal())
 
     def refusal(self) -> str:
-        gpu_bytes, host_bytes = shortfall_bytes(self.work, self.plan, self.hardware)
+        gpu_bytes, host_bytes, disk_bytes = shortfall_bytes(self.work, self.plan, self.hardware)
         lacks = [
             f"{size(needed)} of {tier}, {size(short)} more than the {size(needed - short)} allowed"
             for tier, needed, short in (
                 ("GPU memory", self.memory.gpu_bytes, gpu_bytes),
                 ("RAM", self.memory.host_bytes, host_bytes),
+                (f"disk in {self.hardware.disk_folder}", self.memory.disk_bytes, disk_bytes),
             )
             if short
         ]
@@ -106,7 +109,7 @@ class Forecast:
         if plan.recomputed_blocks:
             yield f"recomputes {plan.recomputed_blocks} of {work.blocks} blocks"
         parked = [
-            what if count >= whole else f"{count / whole:.0%} of the {what}"
+            what if count >= whole else f"{what} ({count / whole:.0%})"
             for what, count, whole in (
                 ("block inputs", plan.parked_inputs, work.blocks),
                 ("optimizer state", plan.parked_states, len(work.units)),
@@ -115,7 +118,7 @@ class Forecast:
             )
             if count
         ]
-        yield f"parks in RAM: {', '.join(parked)}" if parked else "parks nothing"
+        yield f"parks the {', '.join(parked)}" if parked else "parks nothing"
         if plan.compiles_update:
             yield "compiles the blocks and the update" if plan.compiles_blocks else "compiles the update"
 
@@ -124,11 +127,14 @@ class Forecast:
         work, plan, placement = self.work, self.plan, self.placement
 
         def helps(work: Workload = work, placement: Placement = placement) -> bool:
-            return fits(work, make_plan(work, self.hardware, placement, plan.compute), self.hardware)
+            return fits(work, make_plan(work, self.hardware, placement, plan.asked_compute), self.hardware)
 
         for name, auto in (("offload", "auto"), ("recompute", "auto"), ("micro_batch", None)):
             if getattr(placement, name) != auto and helps(placement=placement.model_copy(update={name: auto})):
                 yield f"--{name.replace('_', '-')} left to the planner"
+        roomy = replace(self.hardware, disk_budget_bytes=self.memory.disk_bytes)
+        if self.memory.disk_bytes > self.hardware.disk_budget_bytes and fits(work, plan, roomy):
+            yield f"a --disk-folder that has {size(self.memory.disk_bytes)} free"
         if work.precision == "exact" and helps(replace(work, precision="compact")):
             yield "--precision compact"
         if (

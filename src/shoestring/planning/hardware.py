@@ -1,6 +1,7 @@
 """Measuring the machine: its device, the memory that is free, and its speed."""
 
 import os
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from shoestring.atomic import nearest_existing
 from shoestring.config.sections import Compute, Placement
 from shoestring.errors import UserError
 from shoestring.planning.plan import DTYPES, Device
@@ -30,11 +32,18 @@ class Hardware:
     has_bf16: bool
     gpu_budget_bytes: int
     host_budget_bytes: int
+    disk_budget_bytes: int
+    disk_folder: str
+    has_fp8: bool = False
     present: bool = True  # false for a GPU that is only being planned for
 
 
-def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1) -> Hardware:
+def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1, out: str | None = None) -> Hardware:
     """With `hypothetical`, budgets are taken at their word, even for a GPU that is not here."""
+    folder = nearest_existing(Path(placement.disk_folder or out or ".").expanduser())
+    if placement.disk_folder and not Path(placement.disk_folder).expanduser().is_dir():
+        raise UserError(f"--disk-folder {placement.disk_folder} is not a folder.")
+    disk = shutil.disk_usage(folder).free, str(folder)
     host_bytes = placement.host_memory or free_host_bytes(local_size)
     if not hypothetical:
         host_bytes = min(host_bytes, free_host_bytes(local_size))
@@ -50,13 +59,15 @@ def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1
             torch.cuda.is_bf16_supported(including_emulation=False),
             gpu_bytes if hypothetical else min(gpu_bytes, free_bytes),
             host_bytes,
+            *disk,
+            has_fp8=torch.cuda.get_device_capability() >= (8, 9),
         )
     if hypothetical and placement.device != "cpu" and placement.gpu_memory:
-        return Hardware("cuda", "a GPU", True, placement.gpu_memory, host_bytes, present=False)
+        return Hardware("cuda", "a GPU", True, placement.gpu_memory, host_bytes, *disk, has_fp8=True, present=False)
     if placement.device == "cuda":
         raise UserError("--device cuda was asked for, but torch sees no GPU here.")
     name = f"CPU ({torch.get_num_threads()} threads)"
-    return Hardware("cpu", name, torch.cpu._is_avx512_bf16_supported(), 0, host_bytes)
+    return Hardware("cpu", name, torch.cpu._is_avx512_bf16_supported(), 0, host_bytes, *disk)
 
 
 def enforce(hardware: Hardware) -> None:

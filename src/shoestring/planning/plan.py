@@ -12,6 +12,7 @@ Device = Literal["cpu", "cuda"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 STORED_DTYPES = {"exact": torch.float32, "compact": torch.bfloat16}
+DISK_STAGING_BYTES = 64 * 2**20
 UPDATE_SLICE_VALUES = {"cpu": 2**17, "cuda": 2**22}
 
 
@@ -34,10 +35,22 @@ class Plan:
     parked_inputs: int = 0
     parked_states: int = 0
     parked_weights: int = 0
+    states_on_disk: int = 0  # of those that are parked
+    inputs_on_disk: int = 0
+    weights_on_disk: int = 0
     parks_gradients: bool = False
     attention: Attention = "own"
+    fp8: bool = False  # the blocks' matrix products; `compute` is then bf16, for the rest
     compiles_blocks: bool = False
     compiles_update: bool = False  # and the loss
+
+    @property
+    def uses_disk(self) -> bool:
+        return bool(self.states_on_disk or self.inputs_on_disk or self.weights_on_disk)
+
+    @property
+    def asked_compute(self) -> Compute:
+        return "fp8" if self.fp8 else self.compute
 
     @property
     def rows_at_once(self) -> int:

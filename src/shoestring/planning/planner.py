@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shoestring.config.sections import Compute, Numbers, Placement, Precision
+from shoestring.errors import UserError, import_extra
 from shoestring.planning.cost import NOMINAL_SPEED, memory, step_seconds
 from shoestring.planning.hardware import Hardware
 from shoestring.planning.plan import Plan
@@ -13,11 +14,18 @@ from shoestring.planning.workload import Workload
 _MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
 _LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**29, 2**27, 2**25)}  # tried in this order
 _REPAYS_COMPILING_SECONDS = {"cpu": (90, 3600), "cuda": (120, 240)}  # the update, the blocks
+_AS_GOOD_AS_FASTEST = {"cpu": 1.005, "cuda": 1.02}  # among these the least RAM wins
 _NEGLIGIBLE_BYTES = 256 * 2**20
 
 
 def choose_numbers(numbers: Numbers, hardware: Hardware) -> tuple[Precision, Compute]:
     without_bf16: Compute = "fp16" if hardware.device == "cuda" else "fp32"
+    if numbers.compute == "fp8":
+        if not hardware.has_fp8:
+            raise UserError(
+                f"--compute fp8 needs a GPU of the RTX 40 series, an H100 or newer. This is {hardware.name}."
+            )
+        import_extra("torchao.float8", "fp8")
     return (
         ("compact" if hardware.has_bf16 else "exact") if numbers.precision == "auto" else numbers.precision,
         ("bf16" if hardware.has_bf16 else without_bf16) if numbers.compute == "auto" else numbers.compute,
@@ -26,7 +34,9 @@ def choose_numbers(numbers: Numbers, hardware: Hardware) -> tuple[Precision, Com
 
 def make_plan(work: Workload, hardware: Hardware, placement: Placement, compute: Compute) -> Plan:
     """The fastest plan that fits or, where none does, the one that comes nearest."""
-    base = Plan(hardware.device, work.precision, compute, work.anatomy.splits, work.seq_len, work.replica_rows, 1, 1)
+    fp8 = compute == "fp8"
+    numbers: tuple[Precision, Compute] = work.precision, "bf16" if fp8 else compute
+    base = Plan(hardware.device, *numbers, work.anatomy.splits, work.seq_len, work.replica_rows, 1, 1, fp8=fp8)
     base = replace(base, replicas=work.team.replicas, sharded=work.team.sharded, stage_starts=work.stage_starts)
     base = _with_compiling(work, base, placement)
     options = [_fitted(work, shape, hardware, placement) for shape in _shapes(work, base, placement)]
@@ -34,16 +44,21 @@ def make_plan(work: Workload, hardware: Hardware, placement: Placement, compute:
     if not fitting:
         return min(options, key=lambda plan: shortfall_bytes(work, plan, hardware))
     seconds = {plan: step_seconds(work, plan, NOMINAL_SPEED[plan.device]) for plan in fitting}
-    fastest = [plan for plan in fitting if seconds[plan] <= 1.005 * min(seconds.values())]
-    first = [plan for plan in fastest if plan.head_tokens == fastest[0].head_tokens]
-    least_bytes = min(memory(work, plan).host_bytes for plan in first)
-    return next(plan for plan in first if memory(work, plan).host_bytes < least_bytes + _NEGLIGIBLE_BYTES)
+    if in_memory := [plan for plan in fitting if not plan.uses_disk]:
+        seconds = {plan: seconds[plan] for plan in in_memory}  # the disk wears, so it is the last resort
+    fastest = [plan for plan in seconds if seconds[plan] <= _AS_GOOD_AS_FASTEST[base.device] * min(seconds.values())]
+    least_bytes = min(memory(work, plan).host_bytes for plan in fastest)
+    return next(plan for plan in fastest if memory(work, plan).host_bytes < least_bytes + _NEGLIGIBLE_BYTES)
 
 
-def shortfall_bytes(work: Workload, plan: Plan, hardware: Hardware) -> tuple[int, int]:
-    """What the GPU and the host lack."""
+def shortfall_bytes(work: Workload, plan: Plan, hardware: Hardware) -> tuple[int, ...]:
+    """What the GPU, the host and the disk lack."""
     needed = memory(work, plan)
-    return max(0, needed.gpu_bytes - hardware.gpu_budget_bytes), max(0, needed.host_bytes - hardware.host_budget_bytes)
+    budgets = hardware.gpu_budget_bytes, hardware.host_budget_bytes, hardware.disk_budget_bytes
+    return tuple(
+        max(0, need - budget)
+        for need, budget in zip((needed.gpu_bytes, needed.host_bytes, needed.disk_bytes), budgets, strict=True)
+    )
 
 
 def fits(work: Workload, plan: Plan, hardware: Hardware) -> bool:
@@ -77,7 +92,7 @@ def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:
     for logits in _LOGITS_AT_ONCE[base.device]:
         for rows in [min(placement.micro_batch, work.replica_rows)] if placement.micro_batch else spaced:
             count = -(-work.replica_rows // rows)
-            wave_sizes = [count] if placement.offload == "host" or base.sharded else [count, 1]
+            wave_sizes = [count] if placement.offload in ("host", "disk") or base.sharded else [count, 1]
             for wave_size in dict.fromkeys(wave_sizes) if base.splits and work.team.stages == 1 else [1]:
                 yield replace(base, micro_rows=rows, wave_size=wave_size, head_tokens=max(1, logits // work.vocabulary))
 
@@ -86,20 +101,37 @@ def _fitted(work: Workload, shape: Plan, hardware: Hardware, placement: Placemen
     """Parks no more than recomputing every block would need, then recomputes no more than that leaves room for."""
     can_recompute = work.blocks if shape.splits and work.rule and placement.recompute != "off" else 0
     ladder = list(_parking_ladder(work, replace(shape, recomputed_blocks=can_recompute)))
-    if placement.offload == "host":
+    if placement.offload in ("host", "disk"):
         ladder = ladder[-1:]
     elif placement.offload == "none" or shape.device == "cpu":
         ladder = ladder[:1]
-    tier = 0 if shape.device == "cuda" else 1
 
-    def has_room(plan: Plan) -> bool:
-        return not shortfall_bytes(work, plan, hardware)[tier]
+    def first_with_room(plans: list[Plan], tier: int) -> Plan:
+        """Or else the last. Each plan takes less of the tier than the one before."""
+        index = bisect_left(plans, True, key=lambda plan: not shortfall_bytes(work, plan, hardware)[tier])
+        return plans[min(index, len(plans) - 1)]
 
-    plan = ladder[min(bisect_left(ladder, True, key=has_room), len(ladder) - 1)]
+    device_tier, host_tier = 0 if shape.device == "cuda" else 1, 1
+    plan = first_with_room(ladder, device_tier)
+    if placement.offload in ("auto", "disk"):
+        ladder = list(_disk_ladder(work, plan))
+        plan = ladder[-1] if placement.offload == "disk" else first_with_room(ladder, host_tier)
     if placement.recompute == "on":
         return plan
-    options = [replace(plan, recomputed_blocks=count) for count in range(can_recompute + 1)]
-    return options[min(bisect_left(options, True, key=has_room), can_recompute)]
+    return first_with_room([replace(plan, recomputed_blocks=count) for count in range(can_recompute + 1)], device_tier)
+
+
+def _disk_ladder(work: Workload, plan: Plan) -> Iterator[Plan]:
+    """Moves what is parked from RAM to the disk: state, weights, inputs. On a CPU, what is resident is in RAM too."""
+    yield plan
+    on_cpu, units = plan.device == "cpu", len(work.units)
+    states = units * bool(work.rule and work.rule.moments) if on_cpu else plan.parked_states
+    for count in range(1, states + 1):
+        yield (plan := replace(plan, states_on_disk=count, parked_states=max(count, plan.parked_states)))
+    for count in range(1, (units * plan.splits if on_cpu else plan.parked_weights) + 1):
+        yield (plan := replace(plan, weights_on_disk=count, parked_weights=max(count, plan.parked_weights)))
+    for count in range(1, (work.blocks * bool(plan.splits and work.rule) if on_cpu else plan.parked_inputs) + 1):
+        yield (plan := replace(plan, inputs_on_disk=count, parked_inputs=max(count, plan.parked_inputs)))
 
 
 def _parking_ladder(work: Workload, plan: Plan) -> Iterator[Plan]:

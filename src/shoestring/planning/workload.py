@@ -7,14 +7,16 @@ from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
-from transformers import PreTrainedModel
 
 from shoestring.config import Config
 from shoestring.config.sections import Precision
 from shoestring.models import attention
+from shoestring.models.build import skeleton, streams
+from shoestring.models.deferring import is_in_a_block
 from shoestring.models.layout import Anatomy, block_modules, lay_out, token_shares
 from shoestring.models.probe import chosen_experts, matrix_widths
 from shoestring.models.routing import Routing
+from shoestring.models.source import Source
 from shoestring.optim.freezing import Freezer
 from shoestring.optim.rule import Rule, state_bytes
 from shoestring.parallel.exchange import Method
@@ -37,6 +39,7 @@ class Workload:
     shapes: tuple[dict[str, torch.Size], ...]  # of each unit's weights
     parameters: int  # all that are loaded, with those of parts that text never reaches
     idle_parameters: int  # those
+    loaded_at_once: int  # the others are read a tensor at a time; transformers joins experts as it loads them
     head_parameters: int  # with a tied table
     block_parameters_per_token: float  # a mixture of experts uses only some
     block_widths: float  # see `matrix_widths`; the mean over the blocks
@@ -62,7 +65,8 @@ class Workload:
     @classmethod
     def of(
         cls,
-        model: PreTrainedModel,
+        source: Source,
+        vocabulary: int,
         anatomy: Anatomy,
         config: Config,
         precision: Precision,
@@ -74,6 +78,7 @@ class Workload:
         steps: int = 0,
     ) -> Self:
         """With no `steps`, it is only evaluated."""
+        model = skeleton(source.config, vocabulary)
         text, weights = model.config.get_text_config(), dict(model.named_parameters())
         blocks, experts = block_modules(model, anatomy.blocks) or [model], chosen_experts(model)
         shares = list(zip(blocks, token_shares(model, anatomy.blocks) or [1], strict=True))
@@ -90,6 +95,9 @@ class Workload:
             shapes=shapes,
             parameters=parameters,
             idle_parameters=parameters - sum(shape.numel() for unit in shapes for shape in unit.values()),
+            loaded_at_once=sum(
+                w.numel() for name, w in weights.items() if not (streams(source) and is_in_a_block(name) and w.ndim < 3)
+            ),
             head_parameters=sum(weights[name].numel() for name in anatomy.head),
             block_parameters_per_token=sum(
                 share * weight.numel() * (min(1, experts / len(weight)) if weight.ndim == 3 and experts > 1 else 1)

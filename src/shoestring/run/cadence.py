@@ -1,7 +1,9 @@
 """When a run evaluates, and how much disk its saves will take."""
 
 import shutil
+from pathlib import Path
 
+from shoestring.atomic import nearest_existing
 from shoestring.errors import UserError
 from shoestring.run.setup import Setup
 from shoestring.run_folder import RunFolder
@@ -36,9 +38,11 @@ def refuse_unless_disk_suffices(setup: Setup, folder: RunFolder, steps_done: int
     if work.team.replicas > 1 and setup.config.syncing.sync != "exact":  # each worker also keeps its own state
         own_bytes = (work.checkpoint_bytes + work.exchange_bytes) // work.team.stages
         needed_bytes += new_checkpoints * work.team.local_size * own_bytes
-    nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
+    nearest, scratch = nearest_existing(folder.path), Path(setup.forecast.hardware.disk_folder)
+    if scratch.stat().st_dev == nearest.stat().st_dev:
+        needed_bytes += setup.forecast.memory.disk_bytes
     if needed_bytes > (free_bytes := shutil.disk_usage(nearest).free):
         raise UserError(
-            f"{folder.path} needs {size(needed_bytes)} of disk, for the result and {new_checkpoints} checkpoints of "
+            f"{folder.path} needs {size(needed_bytes)} of disk, with the result and {new_checkpoints} checkpoints of "
             f"{size(work.checkpoint_bytes)}, but {size(free_bytes)} is free. Make room, or lower --keep."
         )

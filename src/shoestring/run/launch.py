@@ -53,7 +53,7 @@ def take_up(folder: RunFolder, settings: dict[str, Any], crew: Crew, remedy: str
                 found = _inspect(folder, settings)
         saved_settings, recorded, manifest = crew.from_leader(found)
         saved = Config.load(**saved_settings)
-        config = with_changes(saved, settings)
+        config = with_changes(saved, settings | {"out": folder.path})
         checkpoint = manifest and Checkpoint(folder.checkpoint_path(manifest["step"]), manifest)
         if is_done(recorded, saved, config):
             return _already_finished(folder, recorded)

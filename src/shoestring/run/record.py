@@ -21,6 +21,7 @@ _MAY_CHANGE |= {"ipfs_gateway", "trust_remote_code"}
 def portable(config: Config) -> Config:
     """With local paths made absolute, so that the run can be resumed from any directory."""
     names = {"model": config.job.model} | config.model.model_dump(include={"tokenizer", "architecture", "guide"})
+    names["disk_folder"] = config.placement.disk_folder
     paths = {key: Path(name).expanduser() for key, name in names.items() if name}
     local = {key: path.absolute() for key, path in paths.items() if path.exists()}
     return config.replace(**absolute(config.data, config.job.data), **local)

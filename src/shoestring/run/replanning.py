@@ -26,7 +26,7 @@ def like_before(forecast: Forecast, saved_plan: dict[str, Any], saved_placement:
     if same_wishes and replace(forecast, plan=plan).fits:
         return replace(forecast, plan=plan)
     same_rows = placement.model_copy(update={"micro_batch": placement.micro_batch or plan.micro_rows})
-    similar = replace(forecast, plan=make_plan(forecast.work, forecast.hardware, same_rows, plan.compute))
+    similar = replace(forecast, plan=make_plan(forecast.work, forecast.hardware, same_rows, plan.asked_compute))
     return similar if similar.fits else forecast
 
 
@@ -49,7 +49,7 @@ def applied(remedy: str | None, forecast: Forecast) -> Forecast:
                 raise ShoestringError("The model compiles a part of itself, and that failed. Install a C compiler.")
             note("The run goes on without compiling.")
             placement = forecast.placement.model_copy(update={"compile": "off"})
-            plan = make_plan(forecast.work, forecast.hardware, placement, forecast.plan.compute)
+            plan = make_plan(forecast.work, forecast.hardware, placement, forecast.plan.asked_compute)
             forecast = replace(forecast, placement=placement, plan=plan)
             forecast.refuse_unless_it_fits()
     return forecast
@@ -58,7 +58,7 @@ def applied(remedy: str | None, forecast: Forecast) -> Forecast:
 def smaller(forecast: Forecast) -> Forecast:
     planned_bytes = forecast.memory.gpu_bytes
     tighter = replace(forecast.hardware, gpu_budget_bytes=int(planned_bytes * _SHRINK_AFTER_OVERFLOW))
-    reduced = replace(forecast, plan=make_plan(forecast.work, tighter, forecast.placement, forecast.plan.compute))
+    reduced = replace(forecast, plan=make_plan(forecast.work, tighter, forecast.placement, forecast.plan.asked_compute))
     if not reduced.fits or reduced.memory.gpu_bytes >= planned_bytes:
         raise ShoestringError(
             "The GPU ran out of memory, and no smaller plan fits. Free some, or lower --seq-len or --batch-tokens."

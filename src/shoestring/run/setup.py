@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -13,13 +14,14 @@ from shoestring.data.cache import Store
 from shoestring.data.encoding import UNSCORED_BIT
 from shoestring.engine.engine import Engine, Learner
 from shoestring.errors import UserError
-from shoestring.models.build import load_model, skeleton
+from shoestring.models.build import load_model
+from shoestring.models.deferring import Unread
 from shoestring.models.probe import examine
 from shoestring.models.source import Source, load_tokenizer
 from shoestring.models.stack import Stack
 from shoestring.parallel.crew import Crew
 from shoestring.planning.forecast import Forecast
-from shoestring.planning.hardware import Hardware, detect, enforce
+from shoestring.planning.hardware import detect, enforce
 from shoestring.planning.plan import STORED_DTYPES
 from shoestring.planning.planner import choose_numbers, make_plan
 from shoestring.planning.team import Team
@@ -59,7 +61,7 @@ def set_up(config: Config, source: Source, workers: int, local_size: int, hypoth
         raise UserError("--nesterov needs a --momentum above 0.")
     if config.learning.momentum and config.learning.optimizer != "sgd":
         raise UserError("--momentum is for --optimizer sgd. AdamW's is --beta1.")
-    hardware = detect(config.placement, hypothetical, local_size)
+    hardware = detect(config.placement, hypothetical, local_size, config.job.out)
     tokenizer = load_tokenizer(source)
     corpus = prepare(
         config.job.data, tokenizer, config.data, seed=config.job.seed, context_tokens=source.context_tokens
@@ -70,7 +72,8 @@ def set_up(config: Config, source: Source, workers: int, local_size: int, hypoth
     precision, compute = choose_numbers(config.numbers, hardware)
     epochs = config.learning.epochs or (2 if batches.steps_per_epoch < _SMALL_EPOCH_STEPS else 1)
     work = Workload.of(
-        skeleton(source.config, vocabulary),
+        source,
+        vocabulary,
         anatomy,
         config,
         precision,
@@ -126,29 +129,37 @@ def agree(setup: Setup, crew: Crew) -> Setup:
             )
     machines = crew.everyone.share([asdict(forecast.hardware), crew.local_size])
     hardware = replace(
-        Hardware(**machines[0][0]),
+        forecast.hardware,
+        disk_budget_bytes=min(machine["disk_budget_bytes"] // count for machine, count in machines) * machines[0][1],
         gpu_budget_bytes=min(machine["gpu_budget_bytes"] for machine, _ in machines),
         host_budget_bytes=min(machine["host_budget_bytes"] // count for machine, count in machines) * machines[0][1],
     )
     work = replace(forecast.work, team=replace(forecast.work.team, local_size=machines[0][1]))
     placement = type(config.placement)(**crew.from_leader(config.flat("placement")))
     return replace(
-        setup, forecast=Forecast(work, hardware, placement, make_plan(work, hardware, placement, forecast.plan.compute))
+        setup,
+        forecast=Forecast(work, hardware, placement, make_plan(work, hardware, placement, forecast.plan.asked_compute)),
     )
 
 
 def load_engine(source: Source, forecast: Forecast, config: Config, vocabulary: int, crew: Crew) -> tuple[Engine, int]:
-    """Also a checksum of the weights as they were loaded."""
+    """Also a checksum of samples of the weights, as they were loaded."""
     work, seed = forecast.work, config.job.seed
     learner = Learner(work.rule, work.freezer, config.syncing, seed) if work.rule else None
     enforce(forecast.hardware)
     for turn in range(max(crew.everyone.share(crew.local_size))):  # so that a machine holds the whole model only once
         with crew.together():
             if turn == crew.local_rank:
-                model = load_model(source, STORED_DTYPES[forecast.plan.precision], vocabulary, seed)
-                samples = (weight.detach().flatten()[:1024].float().numpy().tobytes() for weight in model.parameters())
-                checksum = zlib.crc32(b"".join(samples))
-                engine = Engine(Stack(model, work.anatomy, source.settings.router_loss), forecast.plan, crew, learner)
+                unread: Unread = {}
+                model = load_model(source, STORED_DTYPES[forecast.plan.precision], vocabulary, seed, unread)
+                stack = Stack(model, work.anatomy, source.settings.router_loss)
+                stack.unread, checksum = unread, 0
+                for name in stack.layout.units[0] + stack.layout.units[1] + stack.layout.units[-1]:
+                    stack.read(name)
+                    checksum = zlib.crc32(
+                        stack.weights[name].detach().flatten()[:4096].float().clone().numpy().tobytes(), checksum
+                    )
+                engine = Engine(stack, forecast.plan, crew, learner, Path(forecast.hardware.disk_folder))
     return engine, checksum
 
 
