@@ -28,7 +28,9 @@ def new_folder(target: Path) -> Iterator[Path]:
 
 def discard(folder: Path) -> None:
     """Renames it first, so that a crash cannot leave part of it under its own name."""
-    if folder.exists():
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
         hidden = folder.with_name(f".{folder.name}{DISCARDED}")
         shutil.rmtree(hidden, ignore_errors=True)
         shutil.rmtree(folder.rename(hidden))

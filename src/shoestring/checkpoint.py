@@ -26,7 +26,7 @@ from shoestring.models import save
 from shoestring.optim.formats import derive_seed
 from shoestring.planning.cost import CHECKPOINT_FILE_BYTES
 from shoestring.planning.plan import STORED_DTYPES
-from shoestring.run_folder import FORMAT_VERSION, MANIFEST, Checkpoint
+from shoestring.run_folder import FORMAT_VERSION, MANIFEST, Checkpoint, checksums
 from shoestring.terminal import size
 
 Shards = Iterator[dict[str, Tensor]]
@@ -51,7 +51,9 @@ def save_checkpoint(
                     if file.is_file()
                 }
                 manifest = {"format": FORMAT_VERSION, "step": training.step, "eval_loss": training.eval_loss}
-                (folder / MANIFEST).write_text(json.dumps({**manifest, **facts, "files": files}, indent=2))
+                (folder / MANIFEST).write_text(
+                    json.dumps({**manifest, **facts, "files": files, "checksums": checksums(folder)}, indent=2)
+                )
 
 
 def save_result(path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: save.Training) -> None:
@@ -87,11 +89,11 @@ def save_replica(path: Path, engine: Engine) -> None:
         _write_files(folder, files, ({name: tensor_named(name) for name in names} for names in files))
 
 
-def restore_replica(path: Path, engine: Engine) -> bool:
+def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> bool:
     """False, with nothing changed, unless every worker finds its own."""
     (shapes, tensor_named), saved = _replica_tensors(engine), {}
     with suppress(ShoestringError):
-        saved = _open(path, shapes)
+        saved = _open(path, shapes) if checksums(path) == written else {}
     if not all(engine.crew.everyone.share(bool(saved))):
         return False
     for name in shapes:
@@ -169,7 +171,8 @@ def _write_files(folder: Path, files: list[list[str]], shards: Shards) -> None:
     for _, shard in zip(files, shards, strict=False):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.save(shard, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), numbers), no_dist=True)
+            on_host = {name: tensor.cpu() for name, tensor in shard.items()}  # or torch would pin memory to copy them
+            dcp.save(on_host, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), numbers), no_dist=True)
         index |= json.loads((folder / save.INDEX_FILE).read_bytes())["weight_map"]  # each call lists only its own
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
     save.write_index(folder, index, total_bytes)

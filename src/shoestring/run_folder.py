@@ -2,11 +2,14 @@
 
 import json
 import math
+import re
 import shlex
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +40,14 @@ class Checkpoint:
     @property
     def eval_loss(self) -> float | None:
         return self.manifest["eval_loss"]
+
+    def is_intact(self) -> bool:
+        found = checksums(self.path)
+        for name, checksum in self.manifest["checksums"].items():
+            if found.get(name) != checksum:
+                note(f"Passing over the damaged checkpoint {self.path}: {name} is not as it was written.")
+                return False
+        return True
 
 
 class RunFolder:
@@ -118,16 +129,24 @@ class RunFolder:
         """Where a worker keeps its own state for the checkpoint whose manifest gives this name."""
         return self.path / "replicas" / f"worker-{worker}" / name
 
+    def checkpoint_folders(self) -> list[Path]:
+        """Not a user's own copies, under other names."""
+        return [path for path in self.checkpoints_folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
+
     def checkpoints(self, report: bool = False) -> list[Checkpoint]:
-        """The whole ones, oldest first."""
+        """Those whose files all have their full size, oldest first."""
         whole = []
-        for path in self.checkpoints_folder.glob("step-*"):
+        for path in self.checkpoint_folders():
             try:
                 whole.append(_open_checkpoint(path))
             except _Damaged as damage:
                 if report:
                     note(f"Passing over the damaged checkpoint {path}: {damage}.")
         return sorted(whole, key=lambda checkpoint: checkpoint.step)
+
+    def newest_intact(self) -> Checkpoint | None:
+        """Reads its files through, and names each damaged one that it passes over."""
+        return next((each for each in reversed(self.checkpoints(report=True)) if each.is_intact()), None)
 
     def score_checkpoint(self, step: int, eval_loss: float | None) -> None:
         checkpoint = _open_checkpoint(self.checkpoint_path(step))
@@ -151,15 +170,25 @@ class RunFolder:
         """Where the run's `last` or `best` weights are."""
         result_step = self.recorded().get("result_step")
         if which == "best":
-            if best := self.best_checkpoint():
+            if (best := self.best_checkpoint()) and best.is_intact():
                 return best.path
             raise UserError(f"{self.path} has no best checkpoint: that needs held-out data and --keep above 0.")
-        checkpoints = self.checkpoints(report=True)
+        checkpoints = self.checkpoints()
         if self.model_folder.is_dir() and (not checkpoints or checkpoints[-1].step <= (result_step or 0)):
             return self.model_folder
-        if not checkpoints:
+        if not (newest := self.newest_intact()):
             raise UserError(f"The run {self.path} has saved no weights yet. Continue it with: {self.command('resume')}")
-        return checkpoints[-1].path
+        return newest.path
+
+
+def checksums(folder: Path) -> dict[str, int]:
+    """The CRC-32 of each file of tensors."""
+    found = {}
+    for path in folder.rglob("*.safetensors"):
+        with path.open("rb") as file:
+            pieces = iter(partial(file.read, 2**22), b"")
+            found[path.relative_to(folder).as_posix()] = reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0)
+    return found
 
 
 class _Damaged(Exception):

@@ -3,15 +3,32 @@
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import IO, Any, cast
 
 from rich.console import Console
 
 # Control characters but tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-# Looks up sys.stderr at each write. Progress bars share it, so that notes print above them.
-notes = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _Stderr:
+    """sys.stderr as it is at each call. A terminal or a pipe that has closed must not keep a run from saving."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(getattr(sys.stderr, "rich_proxied_file", sys.stderr), name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self.__getattr__("write")(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self.__getattr__("flush")()
+
+
+# Progress bars share it, so that notes print above them.
+notes = Console(file=cast(IO[str], _Stderr()), markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def inert(text: str) -> str:

@@ -116,6 +116,20 @@ def test_only_the_first_worker_needs_the_run_folder(tied, eleven, tmp_path):
     assert not (tmp_path / "elsewhere").exists()
 
 
+def test_another_runs_checkpoint_on_the_second_machine_is_not_used(tied, eleven, tmp_path):
+    run, other = (
+        train(tied, eleven, tmp_path / str(lr), steps=2, keep=1, lr=lr, device=DEVICE, **FIVE_ROWS)
+        for lr in (1e-3, 0.1)
+    )
+    on_workers(2, resume_with_no_shared_disk, run, other)
+    assert_matches(run, oracle.train(tied, examples_by_step(tied, eleven, 5), adamw))
+
+
+def test_replicas_that_would_always_be_idle_are_refused(tied, eleven):
+    with pytest.raises(shoestring.UserError, match="--batch-tokens 128 or more"):
+        shoestring.plan(tied, eleven, workers=2, sync="local", seq_len=64, batch_tokens=64)
+
+
 def test_workers_that_differ_are_refused_at_the_start(tied, eleven, tmp_path):
     other_model = save_tiny_model(
         tmp_path / "model", "gpt2", lambda model: model.transformer.ln_f.bias.add_(1), n_layer=4

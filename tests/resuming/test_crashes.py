@@ -4,14 +4,18 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 from crews import FORKING
-from runs import PLAIN, SEQ_LEN, assert_same, column, saved_steps, stop_at, train
+from runs import PLAIN, SEQ_LEN, assert_same, column, saved_steps, signalled_at, stop_at, train
 
 import shoestring
+from shoestring.evaluate import Evaluation
+from shoestring.run import session
 
 SETTINGS = PLAIN | {
     "shuffle": True,
@@ -71,6 +75,50 @@ def test_a_truncated_checkpoint_is_named_and_passed_over(dropping, chats, tmp_pa
     said = capsys.readouterr().err
     assert "damaged checkpoint" in said and "step-00000008" in said and "Continuing from step 6" in said
     assert_same(run, unbroken)
+
+
+def test_damage_that_keeps_a_files_size_is_found(dropping, chats, tmp_path, unbroken, capsys):
+    run = stop_at(8, dropping, chats, tmp_path / "run", **SETTINGS)
+    (file,) = run.glob("checkpoints/step-00000008/*.safetensors")
+    file.write_bytes(file.read_bytes()[:-1000] + bytes(1000))
+    shoestring.resume(run)
+    assert "is not as it was written" in capsys.readouterr().err
+    assert_same(run, unbroken)
+
+
+def test_resume_never_starts_over_on_top_of_trained_work(llama, chats, tmp_path):
+    run = train(llama, chats, tmp_path / "run", time_limit=1e-6)
+    (run / "checkpoints" / "step-00000001" / "config.json").unlink()
+    with pytest.raises(shoestring.UserError, match=r"No checkpoint .* is whole"):
+        shoestring.resume(run)
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(shoestring.UserError, match="kept no checkpoint"):
+        shoestring.resume(run)
+    assert column(run, "step") == [1]
+
+
+def test_a_closed_terminal_still_saves(llama, chats, tmp_path, monkeypatch):
+    closed = mock.Mock(encoding="utf-8", spec=["write", "flush", "isatty", "encoding"])
+    closed.write.side_effect = closed.flush.side_effect = BrokenPipeError
+    closed.isatty.return_value = False
+    monkeypatch.setattr(sys, "stderr", closed)
+    with signalled_at(2, signal.SIGTERM), pytest.raises(shoestring.ShoestringError, match="Saved step 2"):
+        train(llama, chats, tmp_path / "run")
+    assert closed.write.called and saved_steps(tmp_path / "run") == [2]
+
+
+def test_the_last_step_is_saved_before_it_is_evaluated(llama, chats, tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "evaluate", mock.Mock(side_effect=[Evaluation(1.0, 0, 1), KeyboardInterrupt]))
+    with pytest.raises(KeyboardInterrupt):
+        train(llama, chats, tmp_path / "run", holdout=0.2, keep=1, steps=3)
+    assert saved_steps(tmp_path / "run") == [3]
+
+
+def test_rotation_leaves_a_users_own_copy(llama, chats, tmp_path):
+    run = stop_at(1, llama, chats, tmp_path / "run", keep=1)
+    copy = shutil.copytree(run / "checkpoints" / "step-00000001", run / "checkpoints" / "step-00000001-mine")
+    shoestring.resume(run)
+    assert sorted(path.name for path in copy.parent.iterdir()) == [copy.name, "step-00000003"]
 
 
 @contextmanager

@@ -116,6 +116,12 @@ def test_a_finished_run_can_be_extended(dropping, chats, tmp_path, capsys, longe
         shoestring.resume(run, steps=4)
 
 
+def test_an_extension_past_the_end_of_the_schedule_is_refused(llama, chats, tmp_path):
+    run = train(llama, chats, tmp_path / "run", keep=1, schedule="linear", schedule_steps=3)
+    with pytest.raises(shoestring.UserError, match="learning rate of 0"):
+        shoestring.resume(run, steps=9)
+
+
 def test_a_run_that_kept_nothing_is_not_extended_with_a_fresh_optimizer(llama, chats, tmp_path):
     run = train(llama, chats, tmp_path / "run", keep=0)
     assert not (run / "checkpoints").exists()
@@ -126,7 +132,7 @@ def test_a_run_that_kept_nothing_is_not_extended_with_a_fresh_optimizer(llama, c
 def test_changed_data_and_settings_are_refused_by_name(llama, tmp_path):
     data = write_chats(tmp_path / "chats.jsonl")
     run = stop_at(1, llama, data, tmp_path / "run")
-    for name, value in {"lr": 0.5, "seq_len": 32, "seed": 3, "precision": "compact"}.items():
+    for name, value in {"lr": 0.5, "seq_len": 32, "seed": 3, "precision": "compact", "eval_rows": 1}.items():
         with pytest.raises(shoestring.UserError, match=f"--{name.replace('_', '-')} was"):
             shoestring.resume(run, **{name: value})
     saved = (run / "config.yaml").read_text()
@@ -176,6 +182,9 @@ def test_it_finishes_at_a_target_loss(llama, chats, tmp_path):
     *earlier, last = column(run, "eval_loss")
     assert last < 3.5 <= min(earlier)
     assert shoestring.resume(run).step == column(run, "step")[-1] < 200
+    with pytest.raises(shoestring.UserError, match="lower --stop-at-loss"):
+        shoestring.resume(run, steps=300)
+    assert shoestring.train(llama, chats, out=tmp_path / "met", **PLAIN | {"holdout": 0.2}, stop_at_loss=50).step == 0
     with pytest.raises(shoestring.UserError, match="held-out"):
         train(llama, chats, tmp_path / "other", stop_at_loss=3.5)
 

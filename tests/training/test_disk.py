@@ -10,8 +10,8 @@ from shoestring.run_folder import RunFolder
 
 
 def test_a_state_larger_than_the_budget_trains_within_it(chats, tmp_path):
-    model = save_tiny_model(tmp_path / "model", hidden_size=512, intermediate_size=1536, num_hidden_layers=28)
-    budget, settings = 900 * 2**20, {"micro_batch": 4, "device": "cpu", "compile": "off", "steps": 2}
+    model = save_tiny_model(tmp_path / "model", hidden_size=512, intermediate_size=1536, num_hidden_layers=34)
+    budget, settings = 1050 * 2**20, {"micro_batch": 4, "device": "cpu", "compile": "off", "steps": 2}
     job = PLAIN | settings | {"model": str(model), "data": str(chats), "out": "run", "host_memory": budget}
     script = f"import shoestring; shoestring.train(**{job})"
     # Its peak memory is its own only if it does not start as a copy of this process.

@@ -67,6 +67,12 @@ def test_random_freezes_two_thirds_of_gpt_j(gptj):
     assert all(draw["frozen_shares"][index] == 0 for draw in draws for index in (0, 1, -2, -1))
 
 
+def test_a_chunked_models_embeddings_and_projection_always_train(wide):
+    freezer = shoestring.plan(wide, guide=wide, freeze="blocks", freeze_every=1).work.freezer
+    frozen = frozenset().union(*map(freezer.frozen_at, range(10)))
+    assert frozen and all(".layers." in name for name in frozen)
+
+
 def test_the_plan_counts_what_freezing_saves(gptj):
     full, static, blocks = (
         shoestring.plan(gptj, gpu_memory="23GiB", freeze=kind) for kind in ("none", "static", "blocks")

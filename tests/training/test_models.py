@@ -34,9 +34,10 @@ def test_a_separate_config_is_used_and_checked(llama, chats, tmp_path):
     run = train(llama, chats, tmp_path / "run", architecture=tmp_path / "softer" / "config.json")
     reference = save_tiny_model(tmp_path / "reference", rms_norm_eps=0.1)
     assert_matches(run, oracle.train(reference, examples_by_step(llama, chats), adamw))
-    tiny_config(num_hidden_layers=3).save_pretrained(tmp_path / "deeper")
-    with pytest.raises(shoestring.UserError, match="do not match its config"):
-        train(llama, chats, tmp_path / "other", architecture=tmp_path / "deeper")
+    for depth in (1, 3):
+        tiny_config(num_hidden_layers=depth).save_pretrained(tmp_path / str(depth))
+        with pytest.raises(shoestring.UserError, match="do not match its config"):
+            train(llama, chats, tmp_path / "other", architecture=tmp_path / str(depth))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gptj"])

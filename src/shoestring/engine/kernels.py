@@ -63,6 +63,10 @@ class Kernels:
 
 def _compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_PER_FUNCTION)
+    # transformers' wrapper around attention sets a context variable. Without this, torch would refuse it inside a
+    # checkpoint, and run the whole block uncompiled in silence.
+    if hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     return torch.compile(function, dynamic=False, **options)
 
 

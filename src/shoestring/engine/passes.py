@@ -127,8 +127,10 @@ class Passes:
             if hidden is None:
                 return self._stack.enter(micro)
             training = torch.is_grad_enabled()
-            # Every other shape, and every pattern of frozen weights, would be one more graph to compile.
-            planned = training and micro.ids.shape == (self._plan.micro_rows, self._plan.seq_len)
+            # Every width, and every pattern of frozen weights, would be one more graph to compile.
+            planned = (
+                training and micro.ids.shape[1] == self._plan.seq_len and 2 * len(micro.ids) > self._plan.micro_rows
+            )
             uniform = len({self._stack.weights[name].requires_grad for name in self._stages[depth].reads}) < 2
             recompute = training and self._holdings.counts(depth - 1, self._plan.recomputed_blocks)
             return self._stack.block(

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from shoestring.models.chunked import ChunkedForCausalLM
 from shoestring.models.deferring import Deferral, Unread
 from shoestring.models.formats.files import load_torch_file
 from shoestring.models.h3 import published
-from shoestring.models.source import Source, loading
+from shoestring.models.source import Source, loading, no_progress_bars
 
 _EMBEDDING_ROW_MULTIPLE = 64  # matrix products are slow on odd sizes
 
@@ -80,14 +81,15 @@ def _pretrained(source: Source, dtype: torch.dtype, unread: Unread | None = None
     tensors = _tensors(source, blank)
     deferral = None if unread is None else Deferral(tensors, blank, dtype)
     # Given a folder, transformers maps its files, and every page then counts as a second copy until the last is read.
-    model, report = type(blank).from_pretrained(
-        None,
-        config=_for_training(source.config),
-        state_dict=dict(deferral.tensors) if deferral else tensors,
-        dtype=dtype,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-    )
+    with no_progress_bars():
+        model, report = type(blank).from_pretrained(
+            None,
+            config=_for_training(source.config),
+            state_dict=dict(deferral.tensors) if deferral else tensors,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
     if deferral and unread is not None:
         if (readers := deferral.unread(model)) is None:
             del model
@@ -108,6 +110,14 @@ def _pretrained(source: Source, dtype: torch.dtype, unread: Unread | None = None
     # These come without a config, so what is left over shows that the one in use is another model's.
     if (source.files or source.h3_file) and (unused := sorted(report["unexpected_keys"])):
         raise UserError(f"{source.name} holds {len(unused)} tensors that its config has no place for: {unused[0]}.")
+    # Some models are published with one more block, for predicting further ahead.
+    known, parts = (
+        dict(blank.named_parameters()),
+        (re.split(r"\.(\d+)\.", name, maxsplit=1) for name in report["unexpected_keys"]),
+    )
+    extra = {part[1] for part in parts if len(part) == 3 and f"{part[0]}.0.{part[2]}" in known}
+    if len(extra) > (not source.settings.architecture):
+        raise UserError(f"The weights of {source.name} do not match its config: they have {len(extra)} more blocks.")
     choose_attention(model)
     return model
 

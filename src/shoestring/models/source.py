@@ -144,16 +144,23 @@ def _hub_options(settings: ModelSettings, is_the_model: bool) -> dict[str, Any]:
 @contextmanager
 def loading(what: str, origin: str) -> Iterator[None]:
     """Keep transformers' chatter off the terminal, and turn its failures into one line."""
-    verbosity, bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
-    if Path(origin).exists():  # a download keeps its bar
-        transformers.logging.disable_progress_bar()
     try:
         yield
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot load the {what} {origin}: {_reason(error, what, origin)}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
         if bars:
             transformers.logging.enable_progress_bar()
 

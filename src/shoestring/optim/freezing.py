@@ -21,6 +21,7 @@ class Freezer:
     units: Sequence[Mapping[str, Sequence[int]]]  # the shapes in the embedding, each block and the head
     fixed: frozenset[str]  # by the model itself
     seed: int
+    exempt: frozenset[str] = frozenset()  # embeddings that lie between blocks, as a chunked model's do
 
     @cached_property
     def never_trained(self) -> frozenset[str]:
@@ -63,7 +64,7 @@ class Freezer:
         }
 
     def _draw(self, number: int) -> set[str]:
-        settings, blocks = self.settings, self.units[1:-1]
+        settings, blocks = self.settings, [unit for unit in self.units[1:-1] if self.exempt.isdisjoint(unit)]
         lots = random.Random(derive_seed(self.seed, number, "freezing"))
         if settings.freeze == "blocks":
             trainable = [block for block in blocks if block.keys() - self.never_trained]

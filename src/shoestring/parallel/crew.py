@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -147,6 +148,16 @@ class Crew:
             forward=own_group(along),
             backward=own_group(along),
         )
+
+    def connect_pipeline(self, device: torch.device) -> None:
+        """NCCL connects two workers at their first message, and may then wait for others that are still under way."""
+        for line in (self.forward, self.backward):
+            for sender, receiver in combinations(range(len(line)), 2):
+                if line.index == sender:
+                    line.send(torch.zeros(1, device=device), receiver)
+                    line.flush()
+                elif line.index == receiver:
+                    line.receive(sender, device)
 
     def from_leader(self, value: Any) -> Any:
         return self.everyone.share(value if self.leads else None)[0]

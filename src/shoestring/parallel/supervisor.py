@@ -29,6 +29,7 @@ from shoestring.terminal import note
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 2.0  # for the others to say what they know before they are killed
+_ROLL_CALL_SECONDS = 30.0
 _PATIENCE = timedelta(hours=2)  # a worker may wait this long while another prepares data or saves
 
 
@@ -81,14 +82,20 @@ def supervise(module: str, job: Mapping[str, Any], local_size: int, settings: Wo
             outcomes: list[dict[str, Any]] = [json.loads(file.read_bytes()) if file.exists() else {} for file in files]
             if "result" in outcomes[0]:
                 return outcomes[0]["result"]
+            stopped = signals and 128 + signals[0]
             for outcome in outcomes:
                 if "mistake" in outcome:
-                    raise ShoestringError.with_status(outcome["mistake"], outcome["status"])
+                    raise ShoestringError.with_status(outcome["mistake"], stopped or outcome["status"])
+            if stopped:
+                raise ShoestringError.with_status("Stopped before the next step began.", stopped)
             cause, details = _cause(seats, statuses, outcomes)
             remedy = next((outcome["remedy"] for outcome in outcomes if outcome.get("remedy")), None)
-            if signals or (restarts := restarts + 1) > settings.max_restarts:
+            advice = "Any checkpoint so far is whole: continue with shoestring resume."
+            if (restarts := restarts + 1) > settings.max_restarts:
+                raise ShoestringError(f"{details}{cause}. {advice}")
+            if store is not None and not _all_present(store, f"{meeting}/present", seats[0].size):
                 raise ShoestringError(
-                    f"{details}{cause}. The last checkpoint is whole: continue with shoestring resume."
+                    f"{details}{cause}, and another machine has stopped or cannot be reached. {advice}"
                 )
             if seats[0].local_rank == 0:
                 note(f"{cause}. Restarting from the last checkpoint ({restarts} of {settings.max_restarts}).")
@@ -126,7 +133,7 @@ def _workers(
     with ExitStack() as running:
         workers = []
         for job in jobs:
-            # In a session of its own, it gets Ctrl-C once, from here. Its stdin stays open: when that ends, so does it.
+            # In a session of its own, it hears of Ctrl-C only from here. When its stdin ends, so does it.
             command = [sys.executable, "-P", "-m", module]
             worker = subprocess.Popen(
                 command, stdin=subprocess.PIPE, env=environment, text=True, start_new_session=True
@@ -145,7 +152,7 @@ def _watch(
     deadline, forwarded = None, False
     while True:
         statuses = [worker.poll() for worker in workers]
-        if store is not None and any(statuses):
+        if store is not None and any(statuses) and deadline is None:
             with suppress(dist.DistError):  # the machine that holds the store may be gone
                 store.set(key, "")
         if None not in statuses or (deadline is not None and time.monotonic() > deadline):
@@ -155,13 +162,25 @@ def _watch(
         if signals and not forwarded:
             forwarded = True
             for worker in workers:
-                worker.send_signal(signals[0])
+                worker.terminate()  # which saves, as Ctrl-C does, but is quiet while a worker is still starting
         time.sleep(_POLL_SECONDS)
 
 
 def _announced(store: dist.Store | None, key: str) -> bool:
-    with suppress(dist.DistError):
+    try:
         return store is not None and store.check([key])
+    except dist.DistError:  # the machine that holds the store is gone
+        return True
+
+
+def _all_present(store: dist.Store, key: str, count: int) -> bool:
+    deadline = time.monotonic() + _ROLL_CALL_SECONDS
+    with suppress(dist.DistError):
+        store.add(key, 1)
+        while time.monotonic() < deadline:
+            if store.add(key, 0) >= count:
+                return True
+            time.sleep(_POLL_SECONDS)
     return False
 
 

@@ -222,4 +222,6 @@ def _worker_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
     if plan.device == "cpu":
         return computing + launching + crossing
     # State crosses during backward, which is about three quarters of a step.
-    return max(computing, launching, computing / 4 + crossing)
+    # Nothing hides a parked embedding's trip at the two ends of a step.
+    exposed = 2 * work.units[0].parameters * STORED_DTYPES[plan.precision].itemsize * (plan.parked_weights > 0)
+    return max(computing, launching, computing / 4 + crossing) + exposed / speed.bus_bytes_per_second

@@ -18,6 +18,7 @@ from shoestring.errors import UserError
 from shoestring.planning.plan import DTYPES, Device
 
 CUDA_CONTEXT_BYTES = 512 * 2**20  # of a GPU budget, what the driver and libraries hold outside torch's allocator
+_BARE_CONTEXT_BYTES = 200 * 2**20  # the part of that which is already gone when the free memory is read
 _ASSUMED_GPU_FLOPS = 150e12  # bf16 products on a current 24 GB card
 
 # The limit, the usage, and the counter of cache that would be reclaimed first.
@@ -48,10 +49,8 @@ def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1
     if not hypothetical:
         host_bytes = min(host_bytes, free_host_bytes(local_size))
     if placement.device != "cpu" and torch.cuda.is_available():
-        # Without expandable segments, tensors of many sizes coming and going fragment the GPU's memory.
-        if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-        free_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + CUDA_CONTEXT_BYTES
+        prefer_expandable_segments()
+        free_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + _BARE_CONTEXT_BYTES
         gpu_bytes = placement.gpu_memory or free_bytes
         return Hardware(
             "cuda",
@@ -68,6 +67,12 @@ def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1
         raise UserError("--device cuda was asked for, but torch sees no GPU here.")
     name = f"CPU ({torch.get_num_threads()} threads)"
     return Hardware("cpu", name, torch.cpu._is_avx512_bf16_supported(), 0, host_bytes, *disk)
+
+
+def prefer_expandable_segments() -> None:
+    """Before CUDA starts. Without them, tensors of many sizes coming and going fragment the GPU's memory."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 def enforce(hardware: Hardware) -> None:

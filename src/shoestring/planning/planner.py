@@ -12,7 +12,7 @@ from shoestring.planning.plan import Plan
 from shoestring.planning.workload import Workload
 
 _MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
-_LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**29, 2**27, 2**25)}  # tried in this order
+_LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**29, 2**28, 2**27, 2**25)}  # tried in this order
 _REPAYS_COMPILING_SECONDS = {"cpu": (90, 3600), "cuda": (120, 240)}  # the update, the blocks
 _AS_GOOD_AS_FASTEST = {"cpu": 1.005, "cuda": 1.02}  # among these the least RAM wins
 _NEGLIGIBLE_BYTES = 256 * 2**20

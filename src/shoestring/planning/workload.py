@@ -115,7 +115,7 @@ class Workload:
             routed=routed or experts > 1,
             precision=precision,
             rule=Rule.of(config.learning) if steps else None,
-            freezer=Freezer(config.freezing, shapes, fixed, config.job.seed),
+            freezer=Freezer(config.freezing, shapes, fixed, config.job.seed, anatomy.bridge),
             exchanges=team.replicas > 1 and Method.of(config.syncing) is not None,
             team=team,
             rows=rows,

@@ -17,6 +17,7 @@ from shoestring.config import Config
 from shoestring.errors import ShoestringError, UserError
 from shoestring.parallel.crew import Crew
 from shoestring.parallel.supervisor import Seat, supervise, under_torchrun
+from shoestring.planning.hardware import prefer_expandable_segments
 from shoestring.planning.team import Team, local_workers
 from shoestring.run import launch
 from shoestring.run.replanning import remedy_for
@@ -45,6 +46,8 @@ def dispatch(command: Command, folder: RunFolder, settings: dict[str, Any]) -> R
             return _work(command, folder, settings, Crew(), remedy=None)
         if command == "train":
             folder.refuse_if_used()
+    if gpus:
+        prefer_expandable_segments()
     job = {"command": command, "folder": str(folder.path), "settings": settings, "on_gpu": gpus > 0}
     with stop_requests(quiet=True) as signals:
         return Result.from_json(supervise(__name__, job, count, config.workers, signals))
@@ -82,4 +85,6 @@ if __name__ == "__main__":
     outcome = _serve(own_job)
     atomic.write_text(Path(own_job["outcome"]), json.dumps(outcome, default=str))
     sys.stderr.flush()
-    os._exit("result" not in outcome)  # closing groups politely would wait for workers that may be dead
+    # A failure has the others ended, so one that they share is left to the first worker, which has the report to write.
+    # Closing the groups politely would wait for workers that may be dead.
+    os._exit("crash" in outcome or ("mistake" in outcome and own_job["seat"]["rank"] == 0))

@@ -11,12 +11,12 @@ from shoestring import atomic, checkpoint
 from shoestring.config.sections import Saving
 from shoestring.engine.engine import Engine
 from shoestring.models.save import Training
-from shoestring.run_folder import Checkpoint, RunFolder
+from shoestring.run_folder import Checkpoint, RunFolder, checksums
 from shoestring.terminal import note
 
 
 class Keeper:
-    """Every worker calls `restore` and `save`."""
+    """Every worker calls `restore`, `save` and `rotate`."""
 
     def __init__(self, folder: RunFolder, engine: Engine, tokenizer: PreTrainedTokenizerBase, saving: Saving) -> None:
         self._folder, self._engine, self._tokenizer, self._saving = folder, engine, tokenizer, saving
@@ -27,8 +27,9 @@ class Keeper:
     def restore(self, saved: Checkpoint, has_weights: bool) -> None:
         self._saved, replicas = (saved.step, saved.eval_loss), saved.manifest["replicas"]
         if replicas and replicas["layout"] == self._layout:
+            rank = self._crew.everyone.index
             if checkpoint.restore_replica(
-                self._folder.replica_path(self._crew.everyone.index, replicas["name"]), self._engine
+                self._folder.replica_path(rank, replicas["name"]), self._engine, replicas["checksums"][rank]
             ):
                 return
             note("A worker's own state is missing or damaged, so this starts from the replicas' mean.")
@@ -36,7 +37,7 @@ class Keeper:
             note(
                 f"The workers are laid out anew, so this starts from the {replicas['layout'][0]} saved replicas' mean."
             )
-        checkpoint.restore(saved, self._engine, with_weights=not all(self._crew.everyone.share(has_weights)))
+        checkpoint.restore(saved, self._engine, with_weights=not has_weights)
 
     def is_due(self, step: int, eval_loss: float | None) -> bool:
         saving = self._saving
@@ -61,13 +62,12 @@ class Keeper:
             if self._engine.replicas_differ:
                 # The name ties the workers' files to this very checkpoint, not to another of the same step.
                 name = crew.from_leader(f"{folder.checkpoint_path(step).name}-{secrets.token_hex(4)}")
-                checkpoint.save_replica(folder.replica_path(crew.everyone.index, name), self._engine)
-                replicas = {"name": name, "layout": self._layout}
+                checkpoint.save_replica(path := folder.replica_path(crew.everyone.index, name), self._engine)
+                replicas = {"name": name, "layout": self._layout, "checksums": crew.everyone.share(checksums(path))}
             facts = {**facts, "replicas": replicas}
             checkpoint.save_checkpoint(folder.checkpoint_path(step), self._engine, self._tokenizer, training, facts)
         elif crew.leads:  # only its score is new
             folder.score_checkpoint(step, training.eval_loss)
-        self.rotate(max(1, self._saving.keep), step)
         self._saved, self._saved_at = (step, training.eval_loss), time.monotonic()
 
     def rotate(self, keep: int, step: int) -> None:
@@ -76,6 +76,8 @@ class Keeper:
             self._folder.rotate(keep, step)
             names = [(each.manifest["replicas"] or {}).get("name") for each in self._folder.checkpoints()]
         names = self._crew.from_leader(names)
-        for path in list(self._folder.replica_path(self._crew.everyone.index, "").glob("*step-*")):
-            if path.name not in names:
+        ranks = f"worker-{self._crew.everyone.index}", *(f"worker-{rank}" for rank in range(len(self._crew.everyone)))
+        for path in list(self._folder.path.glob("replicas/worker-*/*step-*")):
+            is_left_over = path.parent.name not in ranks and self._crew.leads  # from a run on more workers
+            if path.name not in names and (path.parent.name == ranks[0] or is_left_over):
                 atomic.discard(path)

@@ -11,6 +11,7 @@ import torch
 from shoestring.config import Config
 from shoestring.errors import ShoestringError, UserError
 from shoestring.models.source import Source, find_model
+from shoestring.optim.schedule import learning_rate
 from shoestring.parallel.crew import Crew
 from shoestring.report import reporter
 from shoestring.run import record, replanning
@@ -57,8 +58,9 @@ def take_up(folder: RunFolder, settings: dict[str, Any], crew: Crew, remedy: str
         checkpoint = manifest and Checkpoint(folder.checkpoint_path(manifest["step"]), manifest)
         if is_done(recorded, saved, config):
             return _already_finished(folder, recorded)
-        if recorded["finished"] and not checkpoint:
-            raise UserError(f"{folder.path} kept no checkpoint to continue from. Start a new run with it as the model.")
+        with crew.together():
+            if crew.leads:
+                _refuse_dead_ends(folder, recorded, config, checkpoint)
         with crew.together():
             setup = set_up(config, _source(config, recorded, checkpoint), len(crew.everyone), crew.local_size)
             record.refuse_changed_data(recorded, setup)
@@ -74,11 +76,7 @@ def take_up(folder: RunFolder, settings: dict[str, Any], crew: Crew, remedy: str
         note(
             f"Continuing from step {steps_done}." if checkpoint else "No checkpoint is whole, so starting from step 0."
         )
-        if (
-            steps != saved.learning.steps
-            and config.learning.schedule != "constant"
-            and not config.learning.schedule_steps
-        ):
+        if steps != recorded["steps"] and config.learning.schedule != "constant" and not config.learning.schedule_steps:
             note(f"The {config.learning.schedule} schedule now ends at step {steps}.")
         return _see_through(
             setup, crew, folder, recorded | {"data_fingerprints": setup.corpus.fingerprints}, checkpoint
@@ -100,9 +98,9 @@ def with_changes(saved: Config, settings: dict[str, Any]) -> Config:
 def is_done(recorded: dict[str, Any], saved: Config, config: Config) -> bool:
     """Finished, and asked for nothing more."""
     same_target = (
-        config.saving.stop_at_loss == saved.saving.stop_at_loss or recorded["result_step"] == saved.learning.steps
+        config.saving.stop_at_loss == saved.saving.stop_at_loss or recorded["result_step"] == recorded["steps"]
     )
-    return recorded["finished"] and same_target and config.learning.steps == saved.learning.steps
+    return recorded["finished"] and same_target and config.learning.steps == recorded["steps"]
 
 
 def _inspect(
@@ -110,13 +108,27 @@ def _inspect(
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any] | None]:
     """The run's settings, its record and its newest whole checkpoint's manifest, unless `settings` contradict them."""
     recorded, saved = folder.recorded(), Config.load(folder.config_file)
-    config, checkpoint = with_changes(saved, settings), next(reversed(folder.checkpoints(report=True)), None)
+    config, checkpoint = with_changes(saved, settings), folder.newest_intact()
     record.refuse_changed_settings(record.fixed_settings(saved), config)
     if checkpoint:
         record.refuse_changed_settings(checkpoint.manifest["settings"], config)
     reporter.check(config.reporting)
     recorded["finished"] &= folder.model_folder.is_dir()
     return saved.flat(), recorded, checkpoint.manifest if checkpoint else None
+
+
+def _refuse_dead_ends(
+    folder: RunFolder, recorded: dict[str, Any], config: Config, checkpoint: Checkpoint | None
+) -> None:
+    if not checkpoint and folder.checkpoint_folders():
+        raise UserError(
+            f"No checkpoint of {folder.path} is whole. Restore one, or move checkpoints/ away to start over."
+        )
+    if not checkpoint and folder.model_folder.exists():
+        raise UserError(f"{folder.path} kept no checkpoint to continue from. Start a new run with it as the model.")
+    target, reached = config.saving.stop_at_loss, checkpoint.eval_loss if checkpoint else None
+    if recorded["finished"] and target and reached is not None and reached < target:
+        raise UserError(f"{folder.path} has reached a held-out loss of {reached:.4f}. To go on, lower --stop-at-loss.")
 
 
 def _already_finished(folder: RunFolder, recorded: dict[str, Any]) -> Result:
@@ -137,6 +149,10 @@ def _announce(setup: Setup, crew: Crew, folder: RunFolder, steps_done: int) -> N
     with crew.together():
         if setup.config.saving.stop_at_loss and not setup.held_out:
             raise UserError("--stop-at-loss needs held-out data, and this run has none. Set --holdout or --eval-data.")
+        learning = setup.config.learning
+        remaining = range(steps_done, setup.forecast.work.steps)
+        if learning.lr and remaining and not any(learning_rate(learning, step) for step in remaining):
+            raise UserError("Every step left has a learning rate of 0. Check --steps, --warmup and --schedule-steps.")
         setup.forecast.refuse_unless_it_fits()
         refuse_unless_disk_suffices(setup, folder, steps_done, crew.leads)
     note("\n".join([*setup.corpus.summary(), *setup.forecast.lines()]))
@@ -174,6 +190,6 @@ def _see_through(
         session = None  # type: ignore[assignment]
         gc.collect()
         torch.cuda.empty_cache()
-        checkpoint, forecast = next(reversed(folder.checkpoints()), None), replanning.applied(remedy, setup.forecast)
+        checkpoint, forecast = folder.newest_intact(), replanning.applied(remedy, setup.forecast)
         setup = replace(setup, forecast=forecast, source=_source(setup.config, recorded, checkpoint))
         note("\n".join(forecast.lines()))

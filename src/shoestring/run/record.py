@@ -28,7 +28,9 @@ def portable(config: Config) -> Config:
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in config.flat(*LEARNING_SECTIONS).items() if name not in _MAY_CHANGE}
+    """What decides what is learned, and what makes held-out losses comparable."""
+    settings = config.flat(*LEARNING_SECTIONS) | {"eval_rows": config.saving.eval_rows}
+    return {name: value for name, value in settings.items() if name not in _MAY_CHANGE}
 
 
 def first_record(setup: Setup) -> dict[str, Any]:
@@ -45,6 +47,7 @@ def first_record(setup: Setup) -> dict[str, Any]:
         "plan": None,
         "before": None,  # each source's held-out score at step 0
         "result_step": None,  # of the weights in model/
+        "steps": None,  # that the last sitting set out to do
         "finished": False,
     }
 

@@ -1,5 +1,6 @@
 """Changing a plan: for a resume, and when it has failed on the real machine."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +32,8 @@ def like_before(forecast: Forecast, saved_plan: dict[str, Any], saved_placement:
 
 
 def remedy_for(error: BaseException) -> str | None:
-    if isinstance(error, torch.OutOfMemoryError):
+    # cuBLAS and Triton take memory outside torch's allocator, and fail with types of their own.
+    if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC_FAILED", str(error)):
         return "smaller"
     if isinstance(error, TorchDynamoException):
         note(f"Compiling failed: {str(error).strip().splitlines()[0]}")

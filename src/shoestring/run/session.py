@@ -60,18 +60,20 @@ class Session:
         self._step, self._guard = 0, Guard.for_compute(self._engine.plan.compute, self._config.numbers.loss_scale)
         self._eval_loss: float | None = None  # of the weights as they are now
         self._evaluation: Evaluation | None = None
-        if checkpoint:
-            self._keeper.restore(checkpoint, has_weights=Path(setup.source.name) == checkpoint.path)
+        same_weights = len(set(crew.everyone.share(checksum))) == 1
+        if checkpoint:  # another machine may have the base model, or a checkpoint of another run at that path
+            from_checkpoint = all(crew.everyone.share(Path(setup.source.name) == checkpoint.path))
+            self._keeper.restore(checkpoint, has_weights=same_weights and from_checkpoint)
             self._step, self._guard = checkpoint.step, Guard(**checkpoint.manifest["guard"])
             self._eval_loss = checkpoint.eval_loss
-        elif len(set(crew.everyone.share(checksum))) > 1:
+        elif not same_weights:
             raise UserError("The workers have loaded different weights. Give every machine the same model.")
         self._started_at = time.monotonic()
         told = self._config.flat(*RUN_SECTIONS), setup.corpus.summary(), setup.forecast.lines()
         self._reporter = Reporter(self._config.reporting, folder, *told) if crew.leads else None
 
     def run(self) -> Result:
-        self._record(plan=asdict(self._engine.plan), finished=False)
+        self._record(plan=asdict(self._engine.plan), finished=False, steps=self._setup.forecast.work.steps)
         if self._crew.leads:
             self._folder.rewind_metrics(self._step)
         with self._reporter or nullcontext():
@@ -112,6 +114,8 @@ class Session:
                 if self._guard.gave_up:
                     raise self._diverged()
                 if setup.held_out and self._step % eval_every == 0 and self._step < last_step:
+                    if self._decide(signals)[0]:  # whoever sent the signal may not wait for an evaluation
+                        self._save(rotate=False)
                     note(f"step {self._step}  held-out loss {self._evaluate().loss:.4f}")
                 signal_number, time_is_up, save_is_due = self._decide(signals)
                 if self._is_complete or time_is_up:
@@ -136,9 +140,11 @@ class Session:
     def _finish(self) -> Result:
         folder, setup, engine, complete = self._folder, self._setup, self._engine, self._is_complete
         saves = self._saving.keep or not complete
+        if saves and not self._guard.hopeless_steps:
+            self._save(
+                rotate=False
+            )  # before the evaluation, which takes time and may yet show the weights to be ruined
         if engine.replicas_differ:  # a checkpoint needs each one's own weights; the result is their mean
-            if saves and not self._guard.hopeless_steps:
-                self._save()
             started, sent_bytes = time.monotonic(), self._crew.sent_bytes
             engine.adopt_mean(mean_seed_at(self._step))
             self._log(
@@ -151,21 +157,23 @@ class Session:
             self._eval_loss = self._evaluation = None
         after = self._evaluation or (self._evaluate() if setup.held_out else None)
         sound = math.isfinite(after.loss) if after else not self._guard.hopeless_steps
-        if not sound or self._guard.skipped_steps == self._step:
+        if not sound or 0 < self._guard.skipped_steps == self._step:
             raise self._diverged()
         if saves:
             self._save()
+        save_result(folder.model_folder, engine, setup.tokenizer, self._training())
         test = None
         if complete and (rows := setup.corpus.held_out("test", setup.forecast.work.anatomy.packs)):
             test = evaluate(engine, rows)
             self._log({"step": self._step, "test_loss": test.loss, "test_perplexity": test.perplexity})
-        save_result(folder.model_folder, engine, setup.tokenizer, self._training())
         self._record(result_step=self._step, finished=complete)
         self._report()
         if not saves:
             self._keeper.rotate(0, self._step)
         if self._guard.skipped_steps:
             note(f"{self._guard.skipped_steps} steps had gradients that were not finite, and skipped those updates.")
+        if self._step == 0:
+            note("The held-out loss was below --stop-at-loss from the start, so nothing was trained.")
         before = self._recorded["before"] and Evaluation.from_json(self._recorded["before"])
         return Result(folder.path, folder.model_folder, self._step, complete, before, after, test, self._crew.leads)
 
@@ -176,8 +184,10 @@ class Session:
         self._eval_loss = evaluation.loss if math.isfinite(evaluation.loss) else None
         return evaluation
 
-    def _save(self) -> None:
+    def _save(self, rotate: bool = True) -> None:
         self._keeper.save(self._training(), {"guard": asdict(self._guard), "settings": fixed_settings(self._config)})
+        if rotate:
+            self._keeper.rotate(max(1, self._saving.keep), self._step)
 
     def _training(self) -> Training:
         return Training(

@@ -69,6 +69,11 @@ def set_up(config: Config, source: Source, workers: int, local_size: int, hypoth
     vocabulary = needed_vocabulary(source, tokenizer, [part.store for part in corpus.parts])
     anatomy = examine(source)
     batches = corpus.batches(anatomy.packs)
+    if config.syncing.sync != "exact" and batches.rows < team.replicas:  # an idle one would dilute the others' mean
+        raise UserError(
+            f"--sync {config.syncing.sync} needs a row a step for each of the {team.replicas} replicas. "
+            f"Set --batch-tokens {team.replicas * corpus.seq_len} or more."
+        )
     precision, compute = choose_numbers(config.numbers, hardware)
     epochs = config.learning.epochs or (2 if batches.steps_per_epoch < _SMALL_EPOCH_STEPS else 1)
     work = Workload.of(
@@ -135,7 +140,11 @@ def agree(setup: Setup, crew: Crew) -> Setup:
         host_budget_bytes=min(machine["host_budget_bytes"] // count for machine, count in machines) * machines[0][1],
     )
     work = replace(forecast.work, team=replace(forecast.work.team, local_size=machines[0][1]))
-    placement = type(config.placement)(**crew.from_leader(config.flat("placement")))
+    # Reports may run the model, which takes every worker.
+    placement, reporting = (
+        type(getattr(config, part))(**crew.from_leader(config.flat(part))) for part in ("placement", "reporting")
+    )
+    setup = replace(setup, config=replace(config, reporting=reporting))
     return replace(
         setup,
         forecast=Forecast(work, hardware, placement, make_plan(work, hardware, placement, forecast.plan.asked_compute)),
@@ -160,6 +169,7 @@ def load_engine(source: Source, forecast: Forecast, config: Config, vocabulary: 
                         stack.weights[name].detach().flatten()[:4096].float().clone().numpy().tobytes(), checksum
                     )
                 engine = Engine(stack, forecast.plan, crew, learner, Path(forecast.hardware.disk_folder))
+    crew.connect_pipeline(engine.device)
     return engine, checksum
 
 
