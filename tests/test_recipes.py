@@ -45,6 +45,7 @@ def test_a_recipe_runs(recipe, monkeypatch):
         with pytest.raises(SystemExit, match=r"^0$"):
             main(command)
     assert len(runs.column(Path(own["out"]), "loss")) == 3 and runs.weights(Path(own["out"]))
+    assert any(runs.column(Path(own["out"]), "sent_bytes")) == ("workers" in own)
     assert hub.upload_folder.called == (recipe.stem == "hub-to-hub")
 
 
