@@ -135,3 +135,29 @@ def test_separate_evaluation_and_test_data(load, numbered):
     corpus = load(numbered(40), eval_data=numbered(2, "e"), test_data=numbered(1, "t"))
     assert (len(epoch(corpus.batches(True))), held(corpus), held(corpus, "test")) == (40, ["e0", "e1"], ["t0"])
     assert list(corpus.held_out("eval", True)) == ["e.jsonl"]
+
+
+@pytest.mark.parametrize("pattern", ["{}.jsonl", "{}/data.jsonl", "data/{}-00000.jsonl", "{}/1.txt"])
+def test_only_a_datasets_training_split_is_trained_on(load, write, pattern):
+    for split in ("train", "test"):
+        write(f"set/{pattern.format(split)}", split if pattern.endswith("txt") else [{"text": split}])
+    write("set/README.md", "About")
+    write("set/metadata.json", '{"name": "mine"}')
+    corpus = load("set", test_holdout=0.1)
+    assert (epoch(corpus.batches(True)), held(corpus, "test")) == (["train"], ["test"])
+    assert "2 skipped, not in the dataset's splits (first: README.md)" in "\n".join(corpus.summary())
+
+
+def test_notes_are_all_read(learned, write):
+    for name in ("README.md", "ideas.md", "train/times.md", "test/results.md"):
+        write(f"notes/{name}", name)
+    assert len(learned("notes")) == 4
+
+
+@pytest.mark.parametrize("distinct", [1, 4, 60])
+def test_copies_stay_on_one_side(load, write, distinct):
+    name = write("a.jsonl", [{"text": str(index % distinct)} for index in range(120)])
+    corpus = load(name, holdout=0.2, test_holdout=0.1)
+    sides = epoch(corpus.batches(True)), held(corpus), held(corpus, "test")
+    assert sum(len(set(side)) for side in sides) == distinct
+    assert tuple(map(len, sides)) == {1: (120, 0, 0), 4: (60, 30, 30), 60: (84, 24, 12)}[distinct]

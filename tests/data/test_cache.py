@@ -81,3 +81,12 @@ def test_fingerprints_and_batches_follow_the_content_not_the_place(load, write, 
     write("e.txt", "changed")
     moved = load("notes/*.md", **named).fingerprints
     assert [Path(name).name for name, value in moved.items() if value not in first.fingerprints.values()] == ["e.txt"]
+
+
+def test_changed_code_does_not_use_old_tokens(load, write, monkeypatch):
+    monkeypatch.setenv("SHOESTRING_CACHE", "cache")
+    monkeypatch.setattr(cache, "__file__", str(shutil.copytree(Path(cache.__file__).parent, Path("code")) / "cache.py"))
+    load(write("a.txt", "words"))
+    write("code/tables.py", "changed")
+    load("a.txt")
+    assert len(list(Path("cache/tokens").glob("*/tokens"))) == 2

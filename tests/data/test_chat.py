@@ -122,7 +122,7 @@ def test_a_model_with_no_template_gets_one_and_no_new_tokens(load, learned, chat
     assert learned(chat("?", "!"), tokenizer=tokenizer) == ["### User:\n?\n### Assistant:\n«!</s>»\n"]
     assert tokenizer.apply_chat_template(turns("?"), add_generation_prompt=True, tokenize=False).endswith("ant:\n")
     assert len(tokenizer) == size
-    assert load(chat("?", "!"), tokenizer=tiny_tokenizer(None)).stop_token_ids == [2, 0]  # it has ChatML's tokens
+    assert load(chat("?", "!"), tokenizer=tiny_tokenizer(None)).stop_token_ids == [0]  # ChatML's tokens are untrained
 
 
 def test_a_supplied_template_is_used_and_kept(learned, chat, write):

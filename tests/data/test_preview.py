@@ -30,7 +30,7 @@ def test_json_lists_every_example_held_out_or_not(run, write):
 
 
 def test_samples_are_marked(run, write, llama):
-    _, out, _ = run(write("faq.csv", "q,a\n" + "Cost?,2 €.\n" * 40))
+    _, out, _ = run(write("faq.csv", "q,a\n" + "".join(f"Cost of {item}?,2 €.\n" for item in range(40))))
     assert "assistant\\n[2 €.<|im_end|>]" in out
     assert ", held out\n" in out
     assert out.startswith("\n".join(shoestring.preview(llama, Path("faq.csv")).summary()))

@@ -223,3 +223,48 @@ def test_the_limit_on_a_record_is_not_one_on_the_file(load, write, monkeypatch):
     for shape in (records, list(records.values()), {"data": list(records.values())}):
         corpus = load(write("large.json", json.dumps(shape, indent=0)))
         assert len(list(corpus.examples())) == 70
+
+
+TURNS = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
+REFUSED = {
+    "word,meaning\napple,a fruit\nbody,a person\ncat,a pet\n": "columns: word, meaning",
+    "word,meaning\nbody,a person\ncat,a pet\n": "columns: word, meaning",
+    "word,opposite\nhot,cold\nquestion,answer\nup,down\n": "columns: word, opposite",
+    "word\napple\nbody\ncat\n": "columns: word",
+    "id,kind,note\n1,image,a photo\n2,text,hello there\n3,video,a clip\n": "columns: id, kind, note",
+    ",kind,note\n0,text,hello\n1,video,a clip\n": "columns: kind, note",
+    "Question,A,B,C,D,Correct\n2+2?,3,4,5,6,B\n": "columns: Question, A, B",
+    "question,option A,option B,answer\n2+2?,3,4,B\n": "columns: question, option A",
+    "role,content\nuser,?\nassistant,!\n": "which conversation",
+    "chat,role,content\n1,user,?\n2,user,?\n1,assistant,!\n": ":4: chat '1' comes again",
+    "chat,role,content\n1,user,?\n,assistant,!\n": ":3: chat is empty",
+    "chat,role,content\n1,assistant,!\n1,user,?\n": "newest first",
+    "chat,turn,role,content\n1,2,user,?\n1,1,assistant,!\n": ":3: .*order of turn",
+    "chat,role,content\n1,customer,?\n1,agent,!\n": "role 'customer'",
+}
+
+
+@pytest.mark.parametrize("table", REFUSED)
+def test_a_doubtful_table_is_refused(load, write, table):
+    with pytest.raises(UserError, match=REFUSED[table]):
+        load(write("a.csv", table))
+
+
+@pytest.mark.parametrize("title", ["Content,FAQ export", "Text,,", "Questions,Answers,\n,,", "By,me\nOn,Monday"])
+def test_a_title_is_not_the_header(learned, write, title):
+    assert learned(write("a.csv", f"{title}\nQuestion,Answer,Topic\n?,!,x\n")) == [exchange("?", "!")]
+    assert learned(write("b.csv", "Content,FAQ export\nQuestion,Answer\n?,!\n")) == [exchange("?", "!")]
+
+
+def test_documents_stay_documents(learned, write):
+    for table in ("id,text\n1,chat\n2,body\n", "Title\ntext\nchat\nbody\n", "role,text\ndeveloper,chat\ncook,body\n"):
+        assert learned(write("a.csv", table)) == ["chat<eos>", "body<eos>"]
+
+
+def test_turns_are_joined(learned, write):
+    one = [exchange("?", "!")]
+    assert learned(write("a.json", json.dumps(TURNS, indent=1))) == one
+    assert learned(write("b.json", [TURNS, TURNS])) == one * 2
+    table = write("a.csv", "Conversation ID,Role,Content\n1,user,?\n1,assistant,!\n2,User,?\n2,Assistant,!\n")
+    assert learned(table) == learned(write("a.jsonl", [t | {"id": n} for n in (0, 1) for t in TURNS])) == one * 2
+    assert learned(table, columns="content") == ["?<eos>", "!<eos>"] * 2

@@ -47,7 +47,7 @@ class Template:
     def __init__(self, tokenizer: Any, encoder: Encoder, choice: str | None = None) -> None:
         self.tokenizer, self.encoder = tokenizer, encoder
         if choice is None and not tokenizer.chat_template:
-            choice = "chatml" if {"<|im_start|>", "<|im_end|>"} <= encoder.added.keys() else "headings"
+            choice = "headings"  # a base model knows EOS, but was never trained on ChatML's tokens
         self.name = choice or "the model's own"
         self.source: Any = tokenizer.chat_template  # a few models have several, by name
         if choice in BUILT_IN:

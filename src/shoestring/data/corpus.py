@@ -147,7 +147,7 @@ def prepare(
             if split not in source.splits:
                 left = np.flatnonzero(chosen["train"])
                 share = share and share * len(examples) / max(len(left), 1)  # of the whole, not of what is left
-                held = left[hold_out(examples[left], share, [seed, _HOLDOUT_STREAM, index])]
+                held = left[hold_out(examples[left], store.records["checksum"], share, [seed, _HOLDOUT_STREAM, index])]
                 chosen["train"][held], chosen[split][held] = False, True
         if role == "eval" and settings.holdout is None and not settings.eval_data:  # a dataset's own can be huge
             chosen[role] &= np.cumsum(examples["length"]) - examples["length"] < DEFAULT_HOLDOUT_TOKENS

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,18 +14,21 @@ from rich.progress import Progress
 
 from shoestring.config.data import DataSettings
 from shoestring.data.chat import Span, Template, is_reply
-from shoestring.data.files import DAMAGE, read_file
+from shoestring.data.files import DAMAGE, format_of, read_file
 from shoestring.data.jsons import BrokenJson, is_conversation
 from shoestring.data.layouts import find_layout, no_layout, read_record
 from shoestring.data.records import TOO_DEEP, Account, BadRecord, Conversation, Place, TextFile, check_characters
 from shoestring.data.sources import File
 from shoestring.data.tokens import PIECE_CHARS, is_guarded
+from shoestring.data.turns import joined_turns
 from shoestring.errors import UserError
 from shoestring.terminal import notes
 
 UNSCORED_BIT = np.uint32(2**31)  # set on a stored token that is context only
-# `lead` counts the tokens before a conversation's first scored one.
-RECORD = np.dtype([("length", "i8"), ("lead", "i4"), ("file", "i4"), ("line", "i8"), ("is_chat", "?")])
+# `lead` counts the tokens before a conversation's first scored one. Records that are copies share a `checksum`.
+RECORD = np.dtype(
+    [("length", "i8"), ("lead", "i4"), ("file", "i4"), ("line", "i8"), ("is_chat", "?"), ("checksum", "u4")]
+)
 _BATCH_CHARS = 2**20
 
 
@@ -51,14 +55,15 @@ class Reading:
         self.account = Account()
 
     def __iter__(self) -> Iterator[tuple[NDArray[np.uint32], NDArray[Any]]]:
-        open_tokens = 0
+        open_tokens = checksum = 0
         for drafts, (tokens, lengths, leads) in self._encoded_batches():
-            records = []
+            records, view, start = [], tokens.data, 0
             for draft, length, lead in zip(drafts, lengths, leads, strict=True):
-                open_tokens += length
+                checksum = crc32(view[start : start + length], checksum)
+                open_tokens, start = open_tokens + length, start + length
                 if draft.closes:
-                    records.append((open_tokens, lead, *draft.place, draft.replies is not None))
-                    open_tokens = 0
+                    records.append((open_tokens, lead, *draft.place, draft.replies is not None, checksum))
+                    open_tokens = checksum = 0
             yield tokens, np.array(records, RECORD)
 
     def _encoded_batches(self) -> Iterator[tuple[list[_Draft], Any]]:
@@ -118,7 +123,9 @@ class Reading:
                     path = file.fetch()
                     size_bytes, chars = path.stat().st_size, 0
                     with path.open("rb") as raw:
-                        for line, value in read_file(raw, file.name, self.settings, self.account):
+                        values = read_file(raw, file.name, self.settings, self.account)
+                        is_json = format_of(file.name) == "json"
+                        for line, value in joined_turns(values, is_json, self.settings.columns, self.account):
                             for draft in self._drafts_or_skip(value, (number, line)):
                                 yield draft
                                 kept, chars = kept + draft.closes, chars + len(draft.text)

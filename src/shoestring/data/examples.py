@@ -67,7 +67,9 @@ def cut(store: Store, number: int, seq_len: int, stride: int | None = None) -> E
     return examples if seq_len > 2 else examples[examples["length"] > 1]
 
 
-def hold_out(examples: Examples, share: float | None, seed: list[int]) -> NDArray[np.bool_]:
+def hold_out(
+    examples: Examples, checksums: NDArray[np.uint32], share: float | None, seed: list[int]
+) -> NDArray[np.bool_]:
     """Whole records drawn by the seed, or the end of the text where documents are too few or too long for that."""
     held = np.zeros(len(examples), bool)
     if share == 0 or len(examples) < 2:
@@ -87,6 +89,22 @@ def hold_out(examples: Examples, share: float | None, seed: list[int]) -> NDArra
     if len(firsts) < len(examples) and (len(firsts) < _FEW_RECORDS or 2 * sizes[drawn].sum() < sizes.sum()):
         held[len(held) - how_many(lengths[::-1], len(held)) :] = True
         return held
-    chosen = np.zeros(len(firsts), bool)
-    chosen[drawn[: how_many(sizes[drawn], len(firsts))]] = True
+    chosen = _with_copies(drawn[: how_many(sizes[drawn], len(firsts))], checksums[examples["record"][firsts]])
     return np.repeat(chosen, np.diff(firsts, append=len(held)))
+
+
+def _with_copies(drawn: NDArray[Any], checksums: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    """About as many records as were drawn, each with all of its copies, so that none of them is trained on."""
+    kinds, firsts = np.unique(checksums[drawn], return_index=True)
+    suspects = np.flatnonzero(np.isin(checksums >> 12, kinds >> 12, kind="table"))  # far quicker than a sort
+    copies = suspects[np.isin(checksums[suspects], kinds)]
+    counts = np.unique(checksums[copies], return_counts=True)[1]
+    order = np.argsort(firsts)
+    most_copies = max(len(drawn), min(counts.min(initial=len(checksums)), len(checksums) // 2))
+    order = order[counts[order] <= most_copies]
+    taken = kinds[order[np.cumsum(counts[order]) - counts[order] < len(drawn)]]
+    chosen = np.zeros(len(checksums), bool)
+    chosen[copies[np.isin(checksums[copies], taken)]] = True
+    if chosen.all():  # leave something to train on
+        chosen[checksums == taken[-1]] = False
+    return chosen

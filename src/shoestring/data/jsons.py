@@ -4,9 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 from io import StringIO
+from itertools import chain, islice
 from typing import Any, TextIO
 
-from shoestring.data.layouts import find_layout
+from shoestring.data.layouts import find_layout, plain_key
 from shoestring.data.messages import WrittenFloat
 from shoestring.data.records import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Account, BadRecord
 
@@ -55,7 +56,12 @@ def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already
             yield from cursor.values()
             continue
         if opener == "[":
-            yield from cursor.items()
+            items = cursor.items()
+            top = list(islice(items, 1))
+            if not first and is_conversation([item for _, item in top]):  # not more turns of the one before
+                yield line, [item for _, item in chain(top, items)]
+            else:
+                yield from chain(top, items)
         elif first and opener == "{":
             again = _Cursor(StringIO(), cursor.window[cursor.start : cursor.at], line)
             yield from [(line, value)] if cursor.peek() else _unwrapped(value, again, wanted, account)
@@ -65,7 +71,10 @@ def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already
 
 
 def is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return False
+    keys = set(map(plain_key, value[0]))
+    return "role" in keys or {"from", "value"} <= keys
 
 
 def _unwrapped(whole: Any, cursor: "_Cursor", wanted: tuple[str, ...], account: Account) -> Numbered:

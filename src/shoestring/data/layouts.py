@@ -16,6 +16,7 @@ _REPLIES = ("output", "completion", "answer", "response", "target", "reply", "so
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _TEXTS = ("text", "content", "document", "body")
+_OPTION = re.compile(r"b|(option|choice)(s|_?[b2])")  # of a quiz, whose answer means nothing without them
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def find_layout(keys: tuple[str, ...], wanted: tuple[str, ...]) -> Layout | None
         kind, columns = "pair" if wanted[1:] else "named", [keys[plain.index(plain_key(name))] for name in wanted]
     elif len(chats) == 1:
         kind, columns = "chat", chats
-    elif len(leading) == len(replies) == 1:
+    elif len(leading) == len(replies) == 1 and not any(map(_OPTION.fullmatch, plain)):
         kind, columns = "pair", [*leading, *(key for key in contexts if key not in leading), *replies]
     elif len(texts := having(_TEXTS[:1]) or having(_TEXTS)) == 1 and not (prompts or replies or chats):
         kind, columns = "text", texts

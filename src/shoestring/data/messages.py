@@ -13,7 +13,7 @@ _ROLE_NAMES = {
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "bing", "bard", "ai", "function_call"),
     "tool": ("tool", "function", "observation", "function_response", "ipython"),
 }
-_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 
 
 class WrittenFloat(float):
@@ -55,7 +55,7 @@ def read_tools(tools: Any) -> list[Any]:
 
 def _message(turn: dict[str, Any]) -> Message:
     speaker = str(turn.get("role") or turn.get("from") or "").strip().lower()
-    if speaker not in _ROLES:
+    if speaker not in ROLES:
         raise BadRecord(f"a turn has the role {speaker[:40]!r}. Use system, user, assistant or tool.")
     key = next((key for key in ("content", "value", "text") if turn.get(key) is not None), "content")
     content = _content(turn.get(key))
@@ -64,7 +64,7 @@ def _message(turn: dict[str, Any]) -> Message:
         raise BadRecord(f"a turn of {speaker} has no content. Its keys are: {', '.join(turn)[:200]}.")
     if speaker == "function_call":
         content, calls = "", _parsed(content)
-    message: Message = {"role": _ROLES[speaker], "content": content}
+    message: Message = {"role": ROLES[speaker], "content": content}
     if calls:
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     message |= {key: as_text(turn[key], key) for key in ("name", "tool_call_id", *REASONING_KEYS) if turn.get(key)}

@@ -16,7 +16,9 @@ from shoestring.errors import UserError
 Split = Literal["train", "eval", "test"]
 SPLIT_OF: dict[str, Split] = {"train": "train", "test": "test"}
 SPLIT_OF |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "eval")
-_SPLIT_FILE = re.compile(rf"(?:^|/)({'|'.join(SPLIT_OF)})(?:[-_]\d[^/]*)?\.[^/]*$", re.IGNORECASE)
+_SPLIT_FILE = re.compile(rf"(?:^|(?<=/))({'|'.join(SPLIT_OF)})(?:[-_]\d[^/]*)?\.[^/]*$", re.IGNORECASE)
+_SPLIT_FOLDER = re.compile(rf"(?:^|(?<=/))({'|'.join(SPLIT_OF)})/", re.IGNORECASE)
+_ABOUT_DATA = re.compile(r"(?:^|/)(readme|licen[cs]e|metadata|dataset_infos?)\.(md|txt|rst|json)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def folder_source(name: str, folder: Path) -> Source:
 
 
 def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File]) -> Source:
-    """A folder's files of known formats. Tables named train, validation and test are its splits; notes never are."""
+    """A folder's files of known formats. Tables and folders named train, validation and test are its splits."""
     visible = sorted(inner for inner in inners if not any(part.startswith(".") for part in inner.split("/")))
     known, other = ([inner for inner in visible if bool(format_of(inner)) is wanted] for wanted in (True, False))
     if not known:
@@ -97,18 +99,37 @@ def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File])
             else ""
         )
         raise UserError(f"{name} holds no text, Markdown, CSV, JSON or Parquet files.{hint}")
-    named = {
-        inner: SPLIT_OF[found[1].lower()]
-        for inner in known
-        if format_of(inner) != "text" and (found := _SPLIT_FILE.search(inner))
-    }
-    named = named if "train" in named.values() else {}
+    named = _splits(known)
     splits: dict[Split, list[File]] = {"train": []}
-    for inner in known:
-        splits.setdefault(named.get(inner, "train"), []).append(file(inner))
+    for inner, split in named.items():
+        splits.setdefault(split, []).append(file(inner))
+    skipped = {"of other kinds or links": other, "not in the dataset's splits": [i for i in known if i not in named]}
     return Source(
-        name, splits, [f"{len(other):,} skipped, of other kinds or links (first: {other[0]})"] if other else []
+        name, splits, [f"{len(left):,} skipped, {why} (first: {left[0]})" for why, left in skipped.items() if left]
     )
+
+
+def _splits(inners: Sequence[str]) -> dict[str, Split]:
+    """The split of each file to be read. What lies beside a dataset's splits describes or repeats them."""
+    data = [inner for inner in inners if not _ABOUT_DATA.search(inner)]
+    tables = {inner for inner in data if format_of(inner) != "text"}
+    found = {
+        inner: match
+        for inner in data
+        if (match := (inner in tables and _SPLIT_FILE.search(inner)) or _SPLIT_FOLDER.search(inner))
+    }
+    named = {inner: SPLIT_OF[match[1].lower()] for inner, match in found.items()}
+    # Notes may have a folder called "train" or "dev", so without tables nothing else may be there.
+    is_all_split = len(named) == len(data) and "test" in named.values()
+    trained = [inner for inner in named if named[inner] == "train" and (inner in tables or is_all_split)]
+    if not trained:
+        return dict.fromkeys(inners, "train")
+    roots = tuple({inner[: found[inner].start()] for inner in trained})
+    named = {inner: split for inner, split in named.items() if inner in tables or inner.startswith(roots)}
+    has_held_out = set(named.values()) != {"train"}
+    rest = {inner for inner in data if inner not in named and not (has_held_out and inner.startswith(roots))}
+    rest |= {inner for inner in inners if rest and not inner.startswith(roots)}  # the README of notes around it
+    return {inner: named.get(inner, "train") for inner in inners if inner in named or inner in rest}
 
 
 def absolute(settings: DataSettings, sources: Sequence[str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
+from statistics import median_high
 from typing import Any, TextIO
 
 from shoestring.data.layouts import find_layout, no_layout
@@ -24,6 +25,11 @@ class _Header:
     def width(self) -> int:
         return sum(bool(name.strip()) for name in self.names)
 
+    @property
+    def reach(self) -> int:
+        """The columns up to its last cell with text. A lone cell counts as one, wherever it stands."""
+        return 1 if self.width == 1 else max(index for index, name in enumerate(self.names, 1) if name.strip())
+
 
 def table_rows(text: TextIO, wanted: tuple[str, ...], account: Account) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(MAX_RECORD_CHARS)
@@ -32,9 +38,7 @@ def table_rows(text: TextIO, wanted: tuple[str, ...], account: Account) -> Itera
     if not (candidates := list(_first_rows([line[: 2**16] for line in top]))):
         yield 0, ""
         return
-    # The header is the row that names known columns, which also settles the separator. A title is one cell wide.
-    known = [row for row in candidates if find_layout(tuple(row.names), wanted)]
-    header = min(known, key=lambda row: (row.width == 1, row.first_line), default=None)
+    header = _header(candidates, wanted)
     if header is None:
         widest = min(candidates, key=lambda row: (row.width == 1, row.first_line, -row.width))
         yield widest.first_line, no_layout(widest.names, wanted)
@@ -67,6 +71,28 @@ def table_rows(text: TextIO, wanted: tuple[str, ...], account: Account) -> Itera
             yield line, BadRecord(f"{reason} Put double quotes around cells that hold {header.separator!r} or lines.")
         else:
             yield line, dict(zip(header.names, chain(cells, [""] * len(header.names)), strict=False))
+
+
+def _header(rows: list[_Header], wanted: tuple[str, ...]) -> _Header | None:
+    """The row that names known columns and has only titles above it. It also settles the separator."""
+    ranked = []
+    for row in rows:
+        if not (layout := find_layout(tuple(row.names), wanted)):
+            continue
+        below = [other for other in rows if other.separator == row.separator and other.first_line > row.last_line]
+        holds_json = any(cell.startswith("[") for other in below[:1] for cell in other.names)
+        # Data often holds one word such as "body" or "chat", but seldom a prompt's name beside a reply's.
+        is_sure = layout.kind == "pair" or (layout.kind == "chat" and holds_json)
+        above = [other for other in rows if other.first_line < row.first_line]
+        above = [other for other in above if other.separator == row.separator or not is_sure]
+        columns = min(row.reach, median_high([other.reach for other in below] or [1]))
+        wide = [other for other in above if other.reach >= columns]  # a title is narrower than the table
+        is_one_title = len({other.first_line for other in wide}) == 1 and all(
+            other.reach <= (2 if is_sure else 1) for other in wide
+        )
+        if not wide or (is_one_title and (is_sure or row.width == 1)) or (layout.chosen and is_sure):
+            ranked.append(((not layout.chosen, not is_sure, -row.width, row.first_line), row))
+    return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
 
 def _first_rows(lines: list[str]) -> Iterator[_Header]:
