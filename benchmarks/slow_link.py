@@ -3,7 +3,7 @@
     sudo python benchmarks/slow_link.py TEXT_FILE
 
 Needs Linux, root and iproute2. Each mode first runs unthrottled at three learning rates. The link is then slowed until
-`exact` would take five times as long, and each mode runs again at its best rate. Bytes are the interface's own count
+`exact` would take five times as long, and each mode is timed on it. Bytes are the interface's own count
 of what the first machine sent. Other flags go to shoestring.
 """
 
@@ -31,7 +31,7 @@ class Run:
     loss: float
     step_seconds: float
     step_bytes: float
-    final_bytes: int  # after the last step: the average and the last evaluation
+    final_bytes: int  # of the average after the last step, by the run's own count
     final_seconds: float
 
 
@@ -92,18 +92,17 @@ def train(options, flags, sync, lr, steps):
             )
             cleanup.callback(process.kill)
             machines.append(process)
-        metrics, counts = Path(scratch, "0", "metrics.jsonl"), {}  # the interface's count as each line appears
+        metrics, counts = Path(scratch, "0", "metrics.jsonl"), {}  # by line; the first is an evaluation
         while machines[0].poll() is None:
             lines = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
-            if lines not in counts and lines <= steps + 2:
+            if lines not in counts and 2 <= lines <= steps:
                 counts[lines] = sent_bytes(machines[0])
             time.sleep(0.02)
         if any(machine.wait() for machine in machines):
             log.seek(0)
             sys.exit(log.read())
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-    # Line 1 is the evaluation before step 1, and step 1 compiles.
-    first, last = min(count for count in counts if count >= 2), max(count for count in counts if count <= steps)
+    first, last = min(counts), max(counts)
     average = next((line for line in lines if "average_bytes" in line), {})
     run = Run(
         lr=lr,
@@ -123,11 +122,11 @@ def main():
     )
     parser.add_argument("data")
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
-    parser.add_argument("--modes", nargs="+", default=["exact", "local", "cocktail", "trickle"])
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3])
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--slow-steps", type=int, default=40, help="to time on the slow link; 0 for none")
-    parser.add_argument("--tokens", type=int, default=1024, help="in a step")
+    parser.add_argument("--modes", nargs="+", default=["trickle", "cocktail", "exact", "local"])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-5, 3e-5, 1e-4])
+    parser.add_argument("--steps", type=int, default=240)
+    parser.add_argument("--timed-steps", type=int, default=30, help="to time on the slow link; 0 for none")
+    parser.add_argument("--tokens", type=int, default=512, help="in a step")
     parser.add_argument("--seq-len", type=int, default=128)
     options, flags = parser.parse_known_args()
     # The namespaces cannot reach the Hub, so the model is fetched first.
@@ -143,22 +142,28 @@ def main():
             )
             for sync in options.modes
         }
-        slow = best
-        if options.slow_steps and "exact" in best:
-            megabits = best["exact"].step_bytes * 8 / 1e6 / ((SLOWDOWN - 0.5) * best["exact"].step_seconds)
-            throttle(megabits)
-            slow = {sync: train(options, flags, sync, run.lr, options.slow_steps) for sync, run in best.items()}
-            print(f"The slow link carries {megabits:.0f} Mbit/s each way.")
-    unthrottled = best[options.modes[0]].step_seconds
-    print(
-        "mode            lr  held-out loss  kB a step  s a step  on the slow link  / first unthrottled  final average"
-    )
-    for sync, run in best.items():
-        final = f"{slow[sync].final_bytes / 1e6:.0f} MB, {slow[sync].final_seconds:.1f} s"
-        print(
-            f"{sync:10}{run.lr:8g}{run.loss:15.4f}{run.step_bytes / 1e3:11,.1f}{run.step_seconds:10.3f}"
-            f"{slow[sync].step_seconds:18.3f}{slow[sync].step_seconds / unthrottled:21.2f}  {final}"
+        print("mode            lr  held-out loss  kB a step")
+        for sync, run in best.items():
+            print(f"{sync:10}{run.lr:8g}{run.loss:15.4f}{run.step_bytes / 1e3:11,.1f}", flush=True)
+        if options.timed_steps:
+            time_a_slow_link(options, flags)
+
+
+def time_a_slow_link(options, flags):
+    def timed(sync):
+        return train(options, flags, sync, options.rates[0], options.timed_steps)
+
+    fast = {sync: timed(sync) for sync in ("exact", "trickle")}
+    megabits = fast["exact"].step_bytes * 8 / 1e6 / ((SLOWDOWN - 0.7) * fast["exact"].step_seconds)
+    throttle(megabits)
+    print(f"\nmode       s a step unthrottled  at {megabits:.0f} Mbit/s  / exact unthrottled  final average")
+    for sync in options.modes:
+        run, before = timed(sync), f"{fast[sync].step_seconds:.3f}" if sync in fast else ""
+        ratio, final = (
+            run.step_seconds / fast["exact"].step_seconds,
+            f"{run.final_bytes / 1e6:.0f} MB, {run.final_seconds:.1f} s",
         )
+        print(f"{sync:10}{before:>21}{run.step_seconds:15.3f}{ratio:21.2f}  {final}", flush=True)
 
 
 if __name__ == "__main__":

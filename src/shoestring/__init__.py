@@ -1,6 +1,7 @@
 """Full-parameter fine-tuning of language models on the hardware that people have."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from shoestring.errors import ShoestringError, UserError
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from shoestring.commands.preview import preview
     from shoestring.commands.resume import resume
     from shoestring.commands.train import train
+
+# Before torch loads. Its threads otherwise spin for so long that training all but stops when another program is busy.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 __all__ = [
     "ShoestringError",

@@ -23,7 +23,7 @@ DEEPSPEED = {
         "params": {"warmup_min_lr": 1e-4, "warmup_max_lr": 1e-3, "warmup_num_steps": 3, "total_num_steps": 6},
     },
     "fp16": {"enabled": True, "loss_scale": 128, "hysteresis": 2},
-    "zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "/nvme"}, "sub_group_size": 1e9},
+    "zero_optimization": {"stage": 3, "offload_param": {"device": "nvme", "nvme_path": "."}, "sub_group_size": 1e9},
     "wandb": {"enabled": False, "project": "secret"},
     "elasticity": {"enabled": False, "max_gpus": 8},
     "steps_per_print": 10,
@@ -96,9 +96,9 @@ def test_deepspeed(write):
         **{"seq_len": 64, "batch_tokens": 2 * 3 * 2 * 64, "micro_batch": 2, "workers": 2, "shard": True},
         **{"optimizer": "adamw", "lr": 1e-3, "beta1": 0.8, "beta2": 0.99, "eps": 1e-7, "clip": 0.5, "clip_by": "model"},
         **{"schedule": "linear", "warmup": 3, "warmup_shape": "log", "schedule_steps": 6, "final_lr_share": 0.1},
-        **{"precision": "exact", "compute": "fp16", "loss_scale": 128, "offload": "host"},
+        **{"precision": "exact", "compute": "fp16", "loss_scale": 128, "offload": "disk", "disk_folder": "."},
     }
-    assert "no disk offload" in result.verdicts["zero_optimization.offload_param.device"]
+    assert "disk" in result.verdicts["zero_optimization.offload_param.device"]
 
 
 def test_what_deepspeed_leaves_unsaid_is_written_out(write):

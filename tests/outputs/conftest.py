@@ -30,4 +30,4 @@ def taught(tmp_path_factory, overfit):
     folder = tmp_path_factory.mktemp("taught")
     (folder / "private-notes.jsonl").write_text(json.dumps({"messages": LESSON}))
     base = save_tiny_model(folder / "private-base", chat_template=None)
-    return overfit(base, folder / "private-notes.jsonl", folder / "run")
+    return overfit(base, folder / "private-notes.jsonl", folder / "run", chat_template="chatml")

@@ -104,6 +104,8 @@ class Speaker:
     def _numbers_and_device(self) -> tuple[torch.dtype, str]:
         """Unless asked, no weight is rounded. Half precision is widened where the device would only emulate it."""
         hardware, source = detect(self._config.placement), self._source
+        if self._config.numbers.compute == "fp8":
+            raise UserError("--compute fp8 is for training. Use bf16 here.")
         asked = DTYPES.get(self._config.numbers.compute)
         dtype = asked or source.config.dtype or torch.float32
         parameters = skeleton(source.config).num_parameters()

@@ -23,8 +23,9 @@ class Deferral:
         self.tensors, self._stored = dict(tensors), {}
         for name, stored in tensors.items():
             shape = shapes.get(name) or shapes.get(f"{blank.base_model_prefix}.{name}")
-            if is_in_a_block(name) and hasattr(stored, "get_shape") and shape == torch.Size(stored.get_shape()):
-                self.tensors[name] = torch.zeros((), dtype=dtype).expand(stored.get_shape())
+            stored_shape = stored.get_shape() if hasattr(stored, "get_shape") else getattr(stored, "shape", None)
+            if is_in_a_block(name) and shape and list(shape) == list(stored_shape or ()):
+                self.tensors[name] = torch.zeros((), dtype=dtype).expand(shape)
                 self._stored[self.tensors[name].data_ptr()] = stored
 
     def unread(self, model: PreTrainedModel) -> Unread | None:

@@ -46,7 +46,7 @@ TABLE: Table = {
     "zero_optimization.stage": {"0": {"shard": False}} | {stage: {"shard": True} for stage in "123"},
     "zero_optimization.offload_*.device": _OFFLOAD,
     "zero_optimization.cpu_offload zero_optimization.cpu_offload_params": {True: {"offload": "host"}, False: {}},
-    "zero_optimization.*.nvme_path": Ignored("there is no disk offload"),
+    "zero_optimization.*.nvme_path": Ignored("nothing is offloaded to nvme"),
     "zero_optimization.*gather*_on_model_save checkpoint.*": Ignored("the result is always a whole model"),
     "zero_optimization.* aio.* prescale_gradients gradient_predivide_factor sparse_gradients disable_allgather": (
         Ignored("shoestring plans its own buffers and transfers")
@@ -85,7 +85,9 @@ def derive(keys: Keys) -> None:
         keys.set(["fp16.loss_scale"], loss_scale=keys.number("fp16.loss_scale"))
     for key in keys.values:
         if key.endswith(".device") and keys.word(key) == "nvme":
-            keys.set([key], "there is no disk offload, so this needs RAM instead", offload="host")
+            keys.set([key], "the weights are parked there too", offload="disk")
+            if folder := keys.get(path := key.removesuffix("device") + "nvme_path"):
+                keys.set([path], disk_folder=folder)
     if keys.word("wandb.enabled") is True:
         project = keys.get("wandb.project", "deepspeed")
         keys.set(["wandb.enabled", "wandb.project"], "uploads settings and samples", wandb=project)
