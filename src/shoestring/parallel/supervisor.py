@@ -68,11 +68,11 @@ def supervise(module: str, job: Mapping[str, Any], local_size: int, settings: Wo
     remedy, restarts = None, 0
     with tempfile.TemporaryDirectory() as scratch:
         store, prefix = _torchrun_store() if under_torchrun() else (None, scratch)
-        for attempt in range(sys.maxsize):
-            meeting = f"{prefix}/{attempt}"
-            again = attempt > 0 or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
+        while True:
+            meeting = f"{prefix}/{restarts}"
+            again = restarts > 0 or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
             seats = _seats(local_size, meeting)
-            files = [Path(scratch, f"{attempt}-{seat.rank}.json") for seat in seats]
+            files = [Path(scratch, f"{restarts}-{seat.rank}.json") for seat in seats]
             jobs = [
                 {**job, "seat": vars(seat), "again": again, "remedy": remedy, "outcome": str(file)}
                 for seat, file in zip(seats, files, strict=True)
@@ -99,7 +99,6 @@ def supervise(module: str, job: Mapping[str, Any], local_size: int, settings: Wo
                 )
             if seats[0].local_rank == 0:
                 note(f"{cause}. Restarting from the last checkpoint ({restarts} of {settings.max_restarts}).")
-    raise AssertionError
 
 
 def _torchrun_store() -> tuple[dist.Store, str]:

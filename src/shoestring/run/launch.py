@@ -73,9 +73,7 @@ def take_up(folder: RunFolder, settings: dict[str, Any], crew: Crew, remedy: str
         forecast = replanning.like_before(setup.forecast, recorded["plan"], saved.placement)
         setup = replace(setup, forecast=replanning.applied(remedy, forecast))
         _announce(setup, crew, folder, steps_done)
-        note(
-            f"Continuing from step {steps_done}." if checkpoint else "No checkpoint is whole, so starting from step 0."
-        )
+        note(f"Continuing from step {steps_done}." if checkpoint else "Nothing was saved yet, so starting from step 0.")
         if steps != recorded["steps"] and config.learning.schedule != "constant" and not config.learning.schedule_steps:
             note(f"The {config.learning.schedule} schedule now ends at step {steps}.")
         return _see_through(

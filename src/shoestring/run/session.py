@@ -141,9 +141,8 @@ class Session:
         folder, setup, engine, complete = self._folder, self._setup, self._engine, self._is_complete
         saves = self._saving.keep or not complete
         if saves and not self._guard.hopeless_steps:
-            self._save(
-                rotate=False
-            )  # before the evaluation, which takes time and may yet show the weights to be ruined
+            # Before the evaluation, which takes time and may yet show the weights to be ruined.
+            self._save(rotate=False)
         if engine.replicas_differ:  # a checkpoint needs each one's own weights; the result is their mean
             started, sent_bytes = time.monotonic(), self._crew.sent_bytes
             engine.adopt_mean(mean_seed_at(self._step))
