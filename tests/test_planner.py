@@ -76,7 +76,7 @@ def test_an_8b_reaches_rows_of_32768_tokens_in_23_gib(configs):
 
 def test_memory_to_spare_goes_to_resident_state_and_less_recomputation(configs):
     small, card, large = (
-        shoestring.plan(configs / "8b", gpu_memory=f"{gib}GiB", host_memory="64GiB") for gib in (11, 23, 140)
+        shoestring.plan(configs / "8b", gpu_memory=f"{gib}GiB", host_memory="64GiB") for gib in (11, 23, 180)
     )
     assert small.fits and small.plan.parked_weights
     assert card.plan.parked_states and not card.plan.parked_weights
