@@ -83,7 +83,7 @@ def time_commands(invoke, model, settings, data, scratch):
     run, sample = scratch / "run", scratch / "sample.txt"
     text = data.read_text()
     sample.write_text(text[: len(text) // 20])
-    times = {
+    return {
         "preview": seconds(invoke, "preview", model, data, **settings),
         "plan": seconds(invoke, "plan", model, data, **settings),
         "train": seconds(invoke, "train", model, data, out=run, **TRAINING, **settings),
@@ -92,10 +92,6 @@ def time_commands(invoke, model, settings, data, scratch):
         "generate": seconds(invoke, "generate", run, "Once", max_tokens=32),
         "export": seconds(invoke, "export", run, scratch / "export"),
     }
-    saving = seconds(as_call, "resume", run, steps=12, save_every=1) - seconds(
-        as_call, "resume", run, steps=16, save_every=16
-    )
-    return times | {"a save": saving / 3}
 
 
 def time_start(model, data, scratch):

@@ -23,7 +23,7 @@ from shoestring.models import formats
 from shoestring.models.build import load_model, skeleton
 from shoestring.models.formats.files import Files
 from shoestring.models.save import Training, write_description, write_weights
-from shoestring.models.source import Source, find_model, load_tokenizer, loading
+from shoestring.models.source import Source, find_model, load_tokenizer, loading, no_progress_bars
 from shoestring.optim.formats import derive_seed, draw_noise, round_to_bf16
 from shoestring.planning.plan import DTYPES
 from shoestring.report.card import model_card
@@ -130,7 +130,7 @@ def _difference(
     folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool
 ) -> str | None:
     """The first thing that does not come back as it was written."""
-    with loading("export", str(folder)):
+    with loading("export", str(folder)), no_progress_bars():
         again = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trust_remote_code)
         tokenizer_again = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     tensors = again.state_dict()
