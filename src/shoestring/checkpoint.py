@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -23,6 +23,7 @@ from shoestring import atomic
 from shoestring.engine.engine import Engine
 from shoestring.errors import ShoestringError
 from shoestring.models import save
+from shoestring.models.build import open_safetensors
 from shoestring.optim.formats import derive_seed
 from shoestring.planning.cost import CHECKPOINT_FILE_BYTES
 from shoestring.planning.plan import STORED_DTYPES
@@ -179,10 +180,12 @@ def _write_files(folder: Path, files: list[list[str]], shards: Shards) -> None:
 
 
 def _open(folder: Path, names: Iterable[str]) -> dict[str, Any]:
-    """Tensors that are read when they are sliced."""
     try:
-        files = [safe_open(path, framework="pt", backend="pread") for path in folder.glob("*.safetensors")]
-        found = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+        found = {
+            name: tensor
+            for file in map(open_safetensors, folder.glob("*.safetensors"))
+            for name, tensor in file.items()
+        }
         return {name: found[name] for name in names}
     except (KeyError, OSError, SafetensorError) as error:
         raise ShoestringError(

@@ -75,7 +75,7 @@ class Holdings:
                     name, parameter, bus, plan, shards, tier(name, plan.parked_weights, plan.weights_on_disk)
                 )
             else:  # one value stands for all: the model still runs its entry here, to work out its blocks' masks
-                dtype = parameter.dtype if plan.compute == "bf16" else torch.float32
+                dtype = plan.working_dtype(parameter.dtype)
                 parameter.data = torch.zeros((), dtype=dtype, device=bus.device).expand(parameter.shape)
         self.own = {name: weight for name, weight in self.weights.items() if name not in borrowed}
         self.state_shapes: dict[str, Tensor] = {}

@@ -29,7 +29,7 @@ class Weight:
         self._own_groups = -(-self._all_groups // len(shards))
         self.stored = self._allocate(self.shape, parameter.dtype, tier)
         self.stored.home().copy_(self.own_part(parameter.detach()))
-        dtype = parameter.dtype if plan.compute == "bf16" else torch.float32
+        dtype = plan.working_dtype(parameter.dtype)
         self._copy = WorkingCopy(self.stored, dtype, shards) if len(shards) > 1 or dtype != parameter.dtype else None
         parameter.data = (self._copy or self.stored).tensor.view(-1)[: parameter.numel()].view(self.shape)
         for item in self.for_compute():

@@ -144,12 +144,17 @@ def _weight_files(source: Source) -> list[Path]:
     raise UserError(f"{source.name} has no weights. To start from random ones, add --from-scratch.")
 
 
+def open_safetensors(path: Path) -> dict[str, Any]:
+    """Tensors that are read when they are sliced."""
+    file = safe_open(path, framework="pt", backend="pread")
+    return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+
+
 def _open_lazily(path: Path) -> dict[str, Any]:
     if path.suffix != ".safetensors":
         return load_torch_file(path, path, mmap=True)
     try:
-        file = safe_open(path, framework="pt", backend="pread")
-        return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return open_safetensors(path)
     except (SafetensorError, RuntimeError) as error:
         raise UserError(f"{path} is damaged: {error}") from error
 

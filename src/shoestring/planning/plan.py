@@ -44,6 +44,10 @@ class Plan:
     compiles_blocks: bool = False
     compiles_update: bool = False  # and the loss
 
+    def working_dtype(self, stored: torch.dtype) -> torch.dtype:
+        """The type in which the model sees a weight. Only bf16 compute can take bf16 weights as they are."""
+        return stored if self.compute == "bf16" else torch.float32
+
     @property
     def uses_disk(self) -> bool:
         return bool(self.states_on_disk or self.inputs_on_disk or self.weights_on_disk)

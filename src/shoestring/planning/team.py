@@ -39,6 +39,9 @@ class Team:
                 )
 
 
+def usable_gpus(config: Config) -> int:
+    return torch.cuda.device_count() if config.placement.device != "cpu" else 0
+
+
 def local_workers(config: Config) -> int:
-    gpus = torch.cuda.device_count() if config.placement.device != "cpu" else 0
-    return config.workers.workers or gpus or config.workers.pipeline_stages
+    return config.workers.workers or usable_gpus(config) or config.workers.pipeline_stages

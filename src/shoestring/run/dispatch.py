@@ -10,15 +10,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
 from shoestring import atomic
 from shoestring.config import Config
 from shoestring.errors import ShoestringError, UserError
 from shoestring.parallel.crew import Crew
 from shoestring.parallel.supervisor import Seat, supervise, under_torchrun
 from shoestring.planning.hardware import prefer_expandable_segments
-from shoestring.planning.team import Team, local_workers
+from shoestring.planning.team import Team, local_workers, usable_gpus
 from shoestring.run import launch
 from shoestring.run.replanning import remedy_for
 from shoestring.run.session import Result
@@ -37,7 +35,7 @@ def dispatch(command: Command, folder: RunFolder, settings: dict[str, Any]) -> R
         folder.recorded()
         config = launch.with_changes(Config.load(folder.config_file), settings)
     count = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else local_workers(config)
-    gpus = torch.cuda.device_count() if config.placement.device != "cpu" else 0
+    gpus = usable_gpus(config)
     if 0 < gpus < count:
         raise UserError(f"{count} workers need a GPU each, and this machine has {gpus}. Lower --workers.")
     if not under_torchrun():
