@@ -1,0 +1,85 @@
+"""Run folders of format 1 open whole. format-1.tar.gz was written by commit 979f5f5 and must never be regenerated.
+
+It holds two runs of very small Llamas, both at step 4, and their random data:
+- compact/ was stopped by Ctrl-C;
+- replicas/ finished, in exact precision, on two workers under --sync trickle.
+expected.json has what that commit's `eval` gave for each, and its losses and token counts when resumed to step 10.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import oracle
+import pytest
+import torch
+from crews import on_workers, resume_on
+from runs import ON_GPU, column
+from safetensors.torch import load_file
+
+import shoestring
+from shoestring.engine.engine import Engine
+
+SAVED = Path("checkpoints", "step-00000004")
+
+
+@pytest.fixture
+def released(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+def data_of(released):
+    return [released / "chats.jsonl", released / "notes.txt"]
+
+
+def expected(run):
+    return json.loads((run.parent / "expected.json").read_text())[run.name]
+
+
+def tensors_in(folder, pattern="*.safetensors"):
+    return {name: tensor for file in folder.glob(pattern) for name, tensor in load_file(file).items()}
+
+
+@pytest.mark.parametrize("name", ["compact", "replicas"])
+def test_every_tensor_and_the_step_are_restored(released, monkeypatch, name):
+    run, real_step, found = released / name, Engine.step, {}
+    saved = tensors_in(run / SAVED, "**/*.safetensors")
+
+    def watched_step(engine, batch, steps_done, *args):
+        found[steps_done] = {name: engine.holdings.read(name).cpu().clone() for name in saved}
+        return real_step(engine, batch, steps_done, *args)
+
+    monkeypatch.setattr(Engine, "step", watched_step)
+    shoestring.resume(run, data_of(released), steps=5, workers=1)
+    assert list(found) == [4]
+    torch.testing.assert_close(found[4], saved, rtol=0, atol=0)
+
+
+def test_a_stopped_run_goes_on_as_it_would_have(released):
+    run = released / "compact"
+    result = shoestring.resume(run, data_of(released))
+    assert (result.step, result.finished) == (10, True) and result.after.loss < result.before.loss
+    assert column(run, "tokens") == expected(run)["tokens"]
+    # Other rounding noise moves these by up to 0.25%, and lost moments by 1%.
+    assert column(run, "loss") == pytest.approx(expected(run)["losses"], rel=6e-3)
+
+
+def test_replicas_go_on_from_their_own_state(released):
+    run = released / "replicas"
+    said, _ = on_workers(2, resume_on, run, data=data_of(released), steps=10)
+    assert "Continuing from step 4" in said and "mean" not in said
+    assert column(run, "tokens") == expected(run)["tokens"]
+    assert column(run, "loss") == pytest.approx(expected(run)["losses"], rel=1e-3 if ON_GPU else 1e-4)
+
+
+@pytest.mark.parametrize("name", ["compact", "replicas"])
+def test_it_evaluates_and_exports(released, name):
+    run = released / name
+    evaluation = shoestring.eval(run, released / "chats.jsonl", seq_len=128, compute="fp32")
+    assert evaluation.loss == pytest.approx(expected(run)["eval_loss"], rel=1e-5)
+    shoestring.export(run, released / "exported")
+    exported = dict(oracle.load(released / "exported").named_parameters())
+    saved = {name: tensor.float() for name, tensor in tensors_in(run / SAVED).items()}
+    torch.testing.assert_close(exported, saved, rtol=0, atol=0)
