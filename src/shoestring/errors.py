@@ -1,6 +1,9 @@
 """The failures that end in one message instead of a traceback."""
 
 import importlib
+import shlex
+import sys
+from pathlib import Path
 from types import ModuleType
 
 
@@ -23,8 +26,10 @@ class UserError(ShoestringError):
     exit_status = 2
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, _extra: str = "") -> ModuleType:
+    """An optional dependency. Each is a package with the name of its top module."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"This needs {module}. In shoestring's folder, run: pip install '.[{extra}]'") from error
+        package, python = module.partition(".")[0], shlex.quote(Path(sys.executable).as_posix())
+        raise UserError(f"This needs {package}. Install it with: {python} -m pip install {package}") from error

@@ -24,6 +24,7 @@ from shoestring.terminal import note
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+_IMPLIED_SETTINGS = {"data_rules": 1}  # what a run was using if it began before the setting existed
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ class RunFolder:
     def write_config(self, config: Config, recorded: Mapping[str, Any]) -> None:
         content = config.flat(*RUN_SECTIONS) | {RECORD_KEY: {"format": FORMAT_VERSION, **recorded}}
         atomic.write_text(self.config_file, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+    def config(self) -> Config:
+        self.recorded()
+        saved = Config.given(self.config_file)
+        return Config.load(self.config_file, **{k: v for k, v in _IMPLIED_SETTINGS.items() if k not in saved})
 
     def recorded(self) -> dict[str, Any]:
         """The facts in config.yaml that are not settings."""

@@ -32,8 +32,7 @@ def dispatch(command: Command, folder: RunFolder, settings: dict[str, Any]) -> R
     if command == "train" or (under_torchrun() and not folder.exists):  # only the first machine need have the folder
         config = Config.load(**settings)
     else:
-        folder.recorded()
-        config = launch.with_changes(Config.load(folder.config_file), settings)
+        config = launch.with_changes(folder.config(), settings)
     count = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else local_workers(config)
     gpus = usable_gpus(config)
     if 0 < gpus < count:

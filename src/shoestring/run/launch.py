@@ -105,7 +105,7 @@ def _inspect(
     folder: RunFolder, settings: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any] | None]:
     """The run's settings, its record and its newest whole checkpoint's manifest, unless `settings` contradict them."""
-    recorded, saved = folder.recorded(), Config.load(folder.config_file)
+    recorded, saved = folder.recorded(), folder.config()
     config, checkpoint = with_changes(saved, settings), folder.newest_intact()
     record.refuse_changed_settings(record.fixed_settings(saved), config)
     if checkpoint:
