@@ -1,4 +1,4 @@
-"""The peers that speed.py times: the transformers Trainer, alone or driving DeepSpeed's offload.
+"""The peers that speed.py times. Each reads job.json in a folder, and writes there a line a step.
 
 The DeepSpeed peers need a GPU and `pip install deepspeed liger-kernel`. They get Liger's kernels and no memory cap.
 """
@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,50 +21,6 @@ from shoestring.planning.hardware import detect, peak_bytes
 LEARNING_RATE = 2e-5
 
 
-def offloaded(**zero):
-    config = dict.fromkeys(
-        ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
-    )
-    config |= {
-        "bf16": {"enabled": True},
-        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto"}},
-        "zero_optimization": {"offload_optimizer": {"device": "cpu", "pin_memory": True}, "overlap_comm": True, **zero},
-    }
-    return {"deepspeed": config, "gradient_checkpointing": True, "use_liger_kernel": True}
-
-
-PEERS = {
-    "trainer": {},  # fp32 weights, mixed precision where the hardware has bf16
-    "zero2": offloaded(stage=2, reduce_bucket_size=2e8),
-    "zero3-reflow": offloaded(stage=3, reduce_bucket_size=2e8, reflow={}),
-}
-
-
-class Timed(Trainer):
-    """Writes a line a step, with the fields of shoestring's metrics."""
-
-    def __init__(self, *args, metrics, device, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.counts = counts = {}
-
-        class Clock(TrainerCallback):
-            def on_step_begin(self, *_, **__):
-                counts.update(tokens=0, scored_tokens=0, seconds=-time.perf_counter())
-
-            def on_log(self, *_, logs, **__):  # reading the loss has waited for the device
-                if "loss" in logs:
-                    counts["seconds"] += time.perf_counter()
-                    counts["gpu_bytes"], counts["host_bytes"] = peak_bytes(device)
-                    print(json.dumps(counts | {"loss": logs["loss"]}), file=metrics, flush=True)
-
-        self.add_callback(Clock)
-
-    def training_step(self, model, inputs, *args, **kwargs):
-        self.counts["tokens"] += int(inputs["attention_mask"].sum())
-        self.counts["scored_tokens"] += int((inputs["labels"] != -100).sum())
-        return super().training_step(model, inputs, *args, **kwargs)
-
-
 def padded(examples):
     ids, scored = ([torch.tensor(example[part]) for example in examples] for part in (0, 1))
     mask = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True)
@@ -71,17 +28,28 @@ def padded(examples):
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(~scored, -100)}
 
 
-def main(peer, model, scratch, micro_batch, accumulation, epochs):
-    hardware = detect(Placement())
-    if "deepspeed" in PEERS[peer]:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = str(free.getsockname()[1])
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+def trainer(job, hardware, log):
+    """The transformers Trainer on padded batches: fp32 weights, and mixed precision where the hardware has bf16."""
+    step = {}
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            step.update(scored_tokens=0, started=time.perf_counter())
+
+        def on_log(self, *_, logs, **__):  # reading the loss has waited for the device
+            if "loss" in logs:
+                log(logs["loss"], **step)
+
+    class Counting(Trainer):
+        def training_step(self, model, inputs, *args, **kwargs):
+            step["scored_tokens"] += int((inputs["labels"] != -100).sum())
+            return super().training_step(model, inputs, *args, **kwargs)
+
     arguments = TrainingArguments(
-        output_dir=str(Path(scratch, peer)),
-        per_device_train_batch_size=int(micro_batch),
-        gradient_accumulation_steps=int(accumulation),
-        num_train_epochs=int(epochs),
+        output_dir=job["scratch"],
+        per_device_train_batch_size=job["micro_batch"],
+        gradient_accumulation_steps=job["accumulation"],
+        num_train_epochs=job["epochs"],
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         bf16=hardware.has_bf16,
@@ -90,17 +58,86 @@ def main(peer, model, scratch, micro_batch, accumulation, epochs):
         save_strategy="no",
         report_to="none",
         remove_unused_columns=False,
-        **PEERS[peer],
     )
-    with Path(scratch, f"{peer}.jsonl").open("w") as metrics:
-        Timed(
-            AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
-            arguments,
-            data_collator=padded,
-            train_dataset=json.loads(Path(scratch, "examples.json").read_text()),
-            metrics=metrics,
-            device=hardware.device,
-        ).train()
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    Counting(model, arguments, data_collator=padded, train_dataset=job["examples"], callbacks=[Clock]).train()
+
+
+def bare_loop(job, hardware, log):
+    """What the Trainer computes, with none of its own overhead."""
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32).to(hardware.device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+
+    def learn(ids, is_last):
+        with torch.autocast(hardware.device, torch.bfloat16, enabled=hardware.has_bf16):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        (loss / job["accumulation"]).backward()
+        if is_last:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss
+
+    repeat_whole_rows(job, hardware, log, learn)
+
+
+def deepspeed_offload(job, hardware, log, **zero):
+    import deepspeed
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    apply_liger_kernel_to_llama()
+    model = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.bfloat16).to(hardware.device).train()
+    model.gradient_checkpointing_enable()
+    offload = {"device": "cpu", "pin_memory": True}
+    settings = {
+        "train_micro_batch_size_per_gpu": job["micro_batch"],
+        "gradient_accumulation_steps": job["accumulation"],
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE, "weight_decay": 0.0}},
+        "zero_optimization": zero | {"offload_optimizer": offload, "overlap_comm": True, "reduce_bucket_size": 2e8},
+    }
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=settings)[0]
+
+    def learn(ids, _is_last):
+        loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
+        engine.backward(loss)
+        engine.step()  # which counts the micro-batches itself
+        return loss
+
+    repeat_whole_rows(job, hardware, log, learn)
+
+
+def repeat_whole_rows(job, hardware, log, learn):
+    """For a shape's one batch, whose rows are all of one length."""
+    rows = torch.tensor([ids for ids, _ in job["examples"]])
+    for _ in range(job["epochs"]):
+        started, micros = time.perf_counter(), rows.to(hardware.device).split(job["micro_batch"])
+        losses = [learn(ids, ids is micros[-1]).detach() for ids in micros]
+        log(torch.stack(losses).mean().item(), rows[:, 1:].numel(), started)
+
+
+PEERS = {
+    "trainer": trainer,
+    "loop": bare_loop,
+    "zero2": partial(deepspeed_offload, stage=2),
+    "zero3-reflow": partial(deepspeed_offload, stage=3, reflow={}),
+}
+
+
+def main(peer, folder):
+    hardware = detect(Placement())
+    with Path(folder, f"{peer}.jsonl").open("w") as metrics:
+
+        def log(loss, scored_tokens, started):
+            line = {"loss": loss, "scored_tokens": scored_tokens, "seconds": time.perf_counter() - started}
+            line["gpu_bytes"], line["host_bytes"] = peak_bytes(hardware.device)
+            print(json.dumps(line), file=metrics, flush=True)
+
+        PEERS[peer](json.loads(Path(folder, "job.json").read_text()) | {"scratch": folder}, hardware, log)
 
 
 if __name__ == "__main__":

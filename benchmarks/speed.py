@@ -1,120 +1,96 @@
 """Time `shoestring train` beside its peers, on the same weights and data, each in a process of its own.
 
-    python benchmarks/speed.py --shape 8b --gpu-memory 23GiB --peers
-    python benchmarks/speed.py --shape 3b --gpu-memory 12GiB --tokens 4096 16384 65536 --peers zero2 zero3-reflow
-    python benchmarks/speed.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.json
+    python benchmarks/speed.py --shape 8b --gpu-memory 23GiB
+    python benchmarks/speed.py --shape 3b --gpu-memory 12GiB --tokens 4096 16384 65536 --peers zero3-reflow
+    python benchmarks/speed.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.json --peers trainer
 
-A shape has random weights and learns one batch of random tokens: speed is the median step after two of warm-up.
-Real data is one epoch: speed is its scored tokens over the time of all its steps. Other flags go to shoestring.
+A shape has random weights and learns one batch of random tokens: speed is the median step after two of warm-up, and
+the loss is the last step's. Real data is one epoch: speed and loss are over all its steps. Other flags go to shoestring.
 """
 
 import argparse
 import json
-import random
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 from peers import LEARNING_RATE, PEERS
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from shapes import SHAPES, write_model, write_rows
 
 import shoestring
 
 ON_GPU = torch.cuda.is_available()
 STEPS, WARM_UP_STEPS = 7, 2
-SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-SHAPES = {
-    "tiny": (128, 256, 4, 4, 2, 512),
-    "135m": (576, 1536, 30, 9, 3, 49152),
-    "1b": (2048, 8192, 16, 32, 8, 128256),
-    "3b": (4096, 11008, 14, 32, 32, 32000),
-    "6b": (4096, 11008, 28, 32, 32, 32000),
-    "8b": (4096, 14336, 32, 32, 8, 128256),
-}
 
 
-def write_model(folder, shape):
-    config = LlamaConfig(**dict(zip(SIZES, SHAPES[shape], strict=True)), max_position_embeddings=32768, eos_token_id=0)
-    torch.manual_seed(0)
-    with torch.device("cuda" if ON_GPU else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="2GB")
-    torch.cuda.empty_cache()
-    words = Tokenizer(models.WordLevel({"<eos>": 0} | {f"w{n}": n for n in range(1, config.vocab_size)}, "<eos>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<eos>").save_pretrained(folder)
-    return folder
+def logged_steps(metrics):
+    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    return [step for step in map(json.loads, lines) if "seconds" in step]
 
 
-def write_rows(path, shape, rows, seq_len):
-    rng = random.Random(rows)
-    texts = (" ".join(f"w{rng.randrange(1, SHAPES[shape][-1])}" for _ in range(seq_len - 1)) for _ in range(rows))
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return path
+def measure(command, metrics, most_steps):
+    """Its steps and what it said. It is not left to write its result, which for 8B is 16 GB."""
+    with tempfile.TemporaryFile("w+") as said:
+        with subprocess.Popen([sys.executable, *map(str, command)], stdout=said, stderr=said) as process:
+            while process.poll() is None and len(logged_steps(metrics)) != most_steps:
+                time.sleep(0.2)
+            failed = process.poll()
+            process.kill()
+        said.seek(0)
+        text = said.read()
+    if failed:
+        sys.exit(text[-4000:])
+    return logged_steps(metrics), text
 
 
-def measure(command, metrics):
-    done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
-    if done.returncode:
-        print(done.stderr[-2000:], file=sys.stderr)
-        return None
-    return [json.loads(line) for line in metrics.read_text().splitlines()]
-
-
-def speed(steps, whole_epoch):
-    if whole_epoch:
-        return sum(step["scored_tokens"] for step in steps) / sum(step["seconds"] for step in steps)
-    return statistics.median(step["tokens"] / step["seconds"] for step in steps[WARM_UP_STEPS:])
+def speed_and_loss(steps, whole_epoch):
+    if not whole_epoch:
+        rates = [step["scored_tokens"] / step["seconds"] for step in steps[WARM_UP_STEPS:]]
+        return statistics.median(rates), steps[-1]["loss"]
+    tokens = sum(step["scored_tokens"] for step in steps)
+    summed_loss = sum(step["loss"] * step["scored_tokens"] for step in steps)
+    return tokens / sum(step["seconds"] for step in steps), summed_loss / tokens
 
 
 def compare(model, data, tokens, options, flags, scratch):
     real = options.data is not None
+    most_steps = None if real else STEPS
     common = {"seq_len": options.seq_len, "batch_tokens": tokens, "holdout": 0}
     settings = common | {"lr": LEARNING_RATE, "schedule": "constant", "warmup": 0, "keep": 0}
     settings |= {"epochs": 1} if real else {"steps": STEPS, "compile": "on"}
     (scratch / "settings.json").write_text(json.dumps(settings))
-    ours = ["-m", "shoestring", "train", model, data, "--out", scratch / "run", "--config", scratch / "settings.json"]
-    results = {"shoestring": measure([*ours, *flags], scratch / "run" / "metrics.jsonl")}
-    if not results["shoestring"]:
-        sys.exit("shoestring failed")
-    examples = [
-        (ids.tolist(), scored.tolist()) for _, ids, scored in shoestring.preview(model, data, **common).examples()
-    ]
-    (scratch / "examples.json").write_text(json.dumps(examples))
-    # The same number of optimizer steps, so the same tokens in each on average.
-    batch, epochs = (-(-len(examples) // len(results["shoestring"])), 1) if real else (len(examples), STEPS)
-    micro_batch = batch if real else min(batch, max(1, options.peer_micro_tokens // options.seq_len))
-    for peer in options.peers:
-        command = [
-            Path(__file__).with_name("peers.py"),
-            peer,
-            model,
-            scratch,
-            micro_batch,
-            batch // micro_batch,
-            epochs,
-        ]
-        results[peer] = measure(command, scratch / f"{peer}.jsonl")
-    print(f"\n{f'{tokens:,} tokens a step':24}  tokens/s  ours/this  first loss  last loss  GPU GiB  RAM GiB")
-    for name, steps in results.items():
-        if not steps:
-            print(f"{name:24}failed")
-            continue
-        ratio, last = speed(results["shoestring"], real) / speed(steps, real), steps[-1]
+    train = ["-m", "shoestring", "train", model, data, "--out", scratch / "run", "--config", scratch / "settings.json"]
+    ours, said = measure([*train, *flags], scratch / "run" / "metrics.jsonl", most_steps)
+    print(f"\n{tokens:,} tokens a step", *re.findall(r"^(?:Device|Plan|GPU|RAM|Time|The) .*", said, re.M), sep="\n")
+    print(f"{'':14}tokens/s  ours/this  first loss    loss  GPU GiB  RAM GiB  first step s")
+    our_speed, _ = speed_and_loss(ours, real)
+
+    def show(name, steps):
+        (speed, loss), last = speed_and_loss(steps, real), steps[-1]
         print(
-            f"{name:24}{speed(steps, real):>10,.0f}{ratio:>11.2f}{steps[0]['loss']:>12.4f}{last['loss']:>11.4f}"
-            f"{last['gpu_bytes'] / 2**30:>9.1f}{last['host_bytes'] / 2**30:>9.1f}"
+            f"{name:12}{speed:>10,.0f}{our_speed / speed:>11.2f}{steps[0]['loss']:>12.4f}{loss:>8.4f}"
+            f"{last['gpu_bytes'] / 2**30:>9.1f}{last['host_bytes'] / 2**30:>9.1f}{steps[0]['seconds']:>14.1f}"
+            + (f"  {statistics.median(step['flops'] for step in steps) / 1e12:.3g} TFLOP/s" if "flops" in last else ""),
+            flush=True,
         )
+
+    show("shoestring", ours)
+    for peer in options.peers:
+        previewed = shoestring.preview(model, data, **common).examples()
+        examples = [(ids.tolist(), scored.tolist()) for _, ids, scored in previewed]
+        # The same number of optimizer steps, so the same tokens in each on average.
+        batch = -(-len(examples) // len(ours)) if real else len(examples)
+        micro_batch = batch if real else min(batch, max(1, options.peer_micro_tokens // options.seq_len))
+        job = {"model": str(model), "examples": examples, "epochs": 1 if real else STEPS}
+        job |= {"micro_batch": micro_batch, "accumulation": batch // micro_batch}
+        (scratch / "job.json").write_text(json.dumps(job))
+        command = [Path(__file__).with_name("peers.py"), peer, scratch]
+        show(peer, measure(command, scratch / f"{peer}.jsonl", most_steps)[0])
 
 
 def main():
@@ -122,21 +98,25 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--shape", choices=SHAPES, default="3b" if ON_GPU else "135m")
+    parser.add_argument("--documents", type=int, default=1, help="packed in each of a shape's rows")
+    parser.add_argument("--models", type=Path, help="a folder in which to keep the shapes' weights for next time")
     parser.add_argument("--model", help="a real model instead of a shape; needs --data")
     parser.add_argument("--data")
     parser.add_argument("--tokens", type=int, nargs="+", default=[16384 if ON_GPU else 2048], help="in a step")
     parser.add_argument("--seq-len", type=int, default=2048 if ON_GPU else 1024)
-    parser.add_argument("--peers", choices=PEERS, nargs="*", default=["zero3-reflow" if ON_GPU else "trainer"])
+    parser.add_argument("--peers", choices=PEERS, nargs="*", default=[])
     parser.add_argument("--peer-micro-tokens", type=int, default=8192 if ON_GPU else 2048)
     options, flags = parser.parse_known_args()
     if bool(options.model) != bool(options.data):
         parser.error("--model and --data go together")
+    if (options.data or options.documents > 1) and set(options.peers) - {"trainer"}:
+        parser.error("only the trainer takes examples of several lengths")
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or write_model(Path(folder, "model"), options.shape)
+        model = options.model or write_model(Path(options.models or folder, options.shape), options.shape)
         for tokens in options.tokens:
             with tempfile.TemporaryDirectory() as scratch:
-                rows = tokens // options.seq_len
-                data = options.data or write_rows(Path(scratch, "rows.jsonl"), options.shape, rows, options.seq_len)
+                rows = options.shape, tokens // options.seq_len, options.seq_len, options.documents
+                data = options.data or write_rows(Path(scratch, "rows.jsonl"), *rows)
                 compare(model, data, tokens, options, flags, Path(scratch))
 
 

@@ -10,7 +10,7 @@ from tiny import save_tiny_model
 from shoestring.config import Config
 from shoestring.optim import formats
 from shoestring.optim.guard import Guard
-from shoestring.optim.rule import Rule, coefficients, state_bytes, state_shapes, update
+from shoestring.optim.rule import Operands, Rule, coefficients, state_bytes, state_shapes, step_numbers, update
 
 CPU = torch.device("cpu")
 
@@ -100,10 +100,10 @@ def test_a_skipped_update_changes_nothing(precision, settings):
     }
 
     def apply(gradient, seed):
-        finite = gradient.isfinite().all()
-        (scalars,) = coefficients(rule, 0.1, 1 / gradient.norm(), finite, torch.ones(1))
+        numbers = step_numbers(lr=0.1, limit=1, loss_scale=1, idle=False, device=CPU)
+        (scalars,) = coefficients(rule, numbers, gradient.square().sum(), [torch.zeros(())])
         noise = formats.draw_noise(weight.shape, seed, CPU) if precision == "compact" else None
-        update(rule, 0.1, scalars, weight, gradient, state, noise)
+        update(rule, scalars, Operands(weight, gradient, state, 0.1, noise))
         return {name: tensor.clone() for name, tensor in (state | {"weight": weight}).items()}
 
     before = apply(torch.randn(4, 64, generator=generator), 0)

@@ -1,14 +1,14 @@
 """The part of a model that one worker holds, and the whole model's tensors by name."""
 
-from bisect import bisect_right
 from collections.abc import Collection
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from shoestring.engine.disk import Disk
-from shoestring.engine.parking import Bus, Tier
+from shoestring.engine.ownership import Loan, Ownership
+from shoestring.engine.parking import Bus
+from shoestring.engine.tiers import Tiers
 from shoestring.engine.weight import Weight
 from shoestring.models.stack import Stack
 from shoestring.optim import formats
@@ -33,72 +33,27 @@ class Holdings:
         disk_folder: Path,
     ) -> None:
         self._stack, self._plan, self._crew, self._bus = stack, plan, crew, bus
-        layout, starts, place = stack.layout, plan.stage_starts, crew.forward.index
-        self.depths = range(starts[place], [*starts, len(layout.stages)][place + 1])
-        shards = crew.peers if plan.sharded else Group()
-        self._owners = {
-            name: bisect_right(starts, depth) - 1
-            for depth, stage in enumerate(layout.stages)
-            for unit in stage.completes
-            for name in layout.units[unit]
-        }
-        # A weight that one worker updates and a later one reads, such as a tied head: (name, owner, reader).
-        readers = {
-            (name, bisect_right(starts, depth) - 1) for depth, stage in enumerate(layout.stages) for name in stage.reads
-        }
-        self._loans = sorted(
-            (name, self._owners[name], reader) for name, reader in readers if reader != self._owners[name]
-        )
-        borrowed = {name for name, _, reader in self._loans if reader == place}
+        worker = crew.forward.index
+        ownership = Ownership.of(stack.layout, plan.stage_starts, worker)
+        self.depths, self._owners, self._loans = ownership.depths, ownership.owners, ownership.loans
+        self.first_block = max(0, self.depths.start - 1)
+        own_units = [
+            {name: stack.weights[name].numel() for name in unit if self._owners[name] == worker}
+            for unit in stack.layout.units
+        ]
+        self.tiers = Tiers(plan, bus, disk_folder, own_units, fixed, self.first_block)
         for name in stack.unread.keys() - self._owners.keys():
             stack.read(name)
-        # Each tensor of the state dict under its first name: the shape of a weight, or anything else itself.
-        tensors = stack.model.state_dict(keep_vars=True)
-        first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
-        self.model_shapes = {
-            name: torch.empty_like(tensor, device="meta") if name in self._owners else tensor.detach()
-            for name, tensor in tensors.items()
-            if first_names[id(tensor)] == name
-        }
-        self.weights: dict[str, Weight] = {}
-        unit_of = {name: index for index, names in enumerate(layout.units) for name in names}
-        self._disk = Disk(bus, disk_folder) if plan.uses_disk else None
-
-        def tier(name: str, parked: int, on_disk: int) -> Tier | None:
-            return None if name in borrowed else self.tier(unit_of[name], parked, on_disk)
-
-        for name, owner in self._owners.items():
-            parameter = stack.weights[name]
-            if owner == place or name in borrowed:
-                stack.read(name)
-                self.weights[name] = Weight(
-                    name, parameter, bus, plan, shards, tier(name, plan.parked_weights, plan.weights_on_disk)
-                )
-            else:  # one value stands for all: the model still runs its entry here, to work out its blocks' masks
-                dtype = plan.working_dtype(parameter.dtype)
-                parameter.data = torch.zeros((), dtype=dtype, device=bus.device).expand(parameter.shape)
-        self.own = {name: weight for name, weight in self.weights.items() if name not in borrowed}
+        self.model_shapes = self._model_shapes()
+        self.weights = self._take_weights()
+        self.own = {name: weight for name, weight in self.weights.items() if self._owners[name] == worker}
         self.state_shapes: dict[str, Tensor] = {}
-        # Only now, when the loaded copy has been freed.
-        for name in self._owners:
+        for name in self._owners:  # only now, when the loaded copy has been freed
             if rule and name not in fixed:
-                parts = state_shapes(rule, stack.weights[name].shape, plan.precision) | {"updates": ((), torch.float32)}
-                for part, (shape, dtype) in parts.items():
-                    self.state_shapes[f"{name}.{part}"] = torch.empty(shape, dtype=dtype, device="meta")
-                if name in self.own:
-                    self.own[name].add_state(rule, plan, tier(name, plan.parked_states, plan.states_on_disk))
-
-    def counts(self, index: int, count: int) -> bool:
-        """Whether a unit is among the first `count`, which a plan counts from where this worker's part begins."""
-        return index - max(0, self.depths.start - 1) < count
-
-    def tier(self, index: int, parked: int, on_disk: int) -> Tier | None:
-        return self._disk if self.counts(index, on_disk) else self._bus if self.counts(index, parked) else None
+                self._add_state(name, rule)
 
     def unit(self, index: int) -> list[Weight]:
-        """Its weights that train now."""
-        weights = (self.weights[name] for name in self._stack.layout.units[index])
-        return [weight for weight in weights if weight.parameter.requires_grad]
+        return [self.weights[name] for name in self._stack.layout.units[index]]
 
     def return_gradients(self) -> None:
         for name, owner, reader in self._active_loans():
@@ -161,6 +116,36 @@ class Holdings:
         weight, part = self._parse(name)
         return self._home(self.weights[weight or ""], part)
 
+    def _model_shapes(self) -> dict[str, Tensor]:
+        """Each tensor of the state dict under its first name: the shape of a weight, or anything else itself."""
+        tensors = self._stack.model.state_dict(keep_vars=True)
+        first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+        return {
+            name: torch.empty_like(tensor, device="meta") if name in self._owners else tensor.detach()
+            for name, tensor in tensors.items()
+            if first_names[id(tensor)] == name
+        }
+
+    def _take_weights(self) -> dict[str, Weight]:
+        worker, plan, weights = self._crew.forward.index, self._plan, {}
+        shards, on_loan = self._crew.peers if plan.sharded else Group(), {loan.name for loan in self._loans}
+        for name, owner in self._owners.items():
+            parameter = self._stack.weights[name]
+            if owner == worker or name in on_loan:
+                self._stack.read(name)
+                weights[name] = Weight(name, parameter, self._bus, plan, shards, self.tiers.of_weight(name))
+            else:  # one value stands for all: the model still runs its entry here, to work out its blocks' masks
+                dtype = plan.working_dtype(parameter.dtype)
+                parameter.data = torch.zeros((), dtype=dtype, device=self._bus.device).expand(parameter.shape)
+        return weights
+
+    def _add_state(self, name: str, rule: Rule) -> None:
+        parts = state_shapes(rule, self._stack.weights[name].shape, self._plan.precision)
+        for part, (shape, dtype) in (parts | {"updates": ((), torch.float32)}).items():
+            self.state_shapes[f"{name}.{part}"] = torch.empty(shape, dtype=dtype, device="meta")
+        if name in self.own:
+            self.own[name].add_state(rule, self._plan, self.tiers.of_state(name))
+
     def _like(self, name: str) -> Tensor:
         return self.state_shapes[name] if name in self.state_shapes else self.model_shapes[name]
 
@@ -183,9 +168,8 @@ class Holdings:
             mean = formats.round_to_bf16(mean, torch.bitwise_xor(*weight.noise(seed)).cpu())
         return mean.to(home.dtype)
 
-    def _active_loans(self, everything: bool = False) -> list[tuple[str, int, int]]:
-        own = (loan for loan in self._loans if self._crew.forward.index in loan[1:])
-        return [loan for loan in own if everything or self._stack.weights[loan[0]].requires_grad]
+    def _active_loans(self, everything: bool = False) -> list[Loan]:
+        return [loan for loan in self._loans if everything or self.weights[loan.name].trains]
 
     def _toward(self, receiver: int, sender: int | None = None) -> Group:
         return (

@@ -87,7 +87,8 @@ class Passes:
             wave.flowing = [line.receive(line.index + 1, self._bus.device) for _ in wave.micros]
         for depth in reversed(depths):
             traces, inputs = wave.traces.pop(depth, []), wave.parked_inputs.pop(depth, [])
-            coming = [*self._needs(depth - 1, updating), *wave.parked_inputs.get(depth - 1, [])]
+            # State is needed only when its stage ends, so it is not fetched ahead; but the entry takes no time.
+            coming = [*self._needs(depth - 1, updating and depth == 1), *wave.parked_inputs.get(depth - 1, [])]
             self._enter(depth, [*self._needs(depth, updating), *inputs], coming if depth > depths[0] else [])
             for parked in inputs:
                 parked.wait()
@@ -132,7 +133,7 @@ class Passes:
                 training and micro.ids.shape[1] == self._plan.seq_len and 2 * len(micro.ids) > self._plan.micro_rows
             )
             uniform = len({self._stack.weights[name].requires_grad for name in self._stages[depth].reads}) < 2
-            recompute = training and self._holdings.counts(depth - 1, self._plan.recomputed_blocks)
+            recompute = training and depth - 1 - self._holdings.first_block < self._plan.recomputed_blocks
             return self._stack.block(
                 depth - 1, hidden, micro, recompute, self._kernels.block if planned and uniform else run_block
             )
@@ -175,7 +176,7 @@ class Passes:
         if trace.output is None:
             return upstream
         weights = [self._holdings.weights[name] for name in self._stages[depth].trains]
-        weights = [weight for weight in weights if weight.parameter.requires_grad]
+        weights = [weight for weight in weights if weight.trains]
         wanted = [weight.parameter for weight in weights] + ([] if trace.entering is None else [trace.entering])
         outputs, gradients = zip((trace.output, upstream), *trace.side_gradients, strict=True)
         found = list(torch.autograd.grad(outputs, wanted, gradients, allow_unused=True))
@@ -190,7 +191,7 @@ class Passes:
         stage = self._stages[depth]
         read = [item for name in stage.reads for item in self._holdings.weights[name].for_compute()]
         updated = [weight for unit in stage.completes if updating for weight in self._holdings.unit(unit)]
-        return [*read, *(item for weight in updated for item in weight.for_update())]
+        return [*read, *(item for weight in updated if weight.trains for item in weight.for_update())]
 
     def _enter(self, depth: int, now: Sequence[Movable], soon: Sequence[Movable]) -> None:
         weights = self._needs(depth)
@@ -200,7 +201,7 @@ class Passes:
 
     def _park_inputs(self, wave: Wave, depth: int) -> list[Parked]:
         plan, parked = self._plan, []
-        if tier := self._holdings.tier(depth - 1, plan.parked_inputs, plan.inputs_on_disk):
+        if tier := self._holdings.tiers.of_input(depth - 1):
             for index, (hidden, micro) in enumerate(zip(wave.flowing, wave.micros, strict=True)):
                 key, count_bytes = (depth, wave.slot, index), hidden.untyped_storage().nbytes()
                 if key not in self._shelves or self._shelves[key][0] < count_bytes:

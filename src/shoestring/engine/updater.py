@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from shoestring.engine.kernels import Kernels
+from shoestring.engine.kernels import Kernels, UnitKernels
 from shoestring.engine.parking import Window
 from shoestring.engine.weight import Weight
-from shoestring.optim.rule import Rule, coefficients
+from shoestring.optim.rule import Operands, Rule, step_numbers
 from shoestring.parallel.crew import Crew
 from shoestring.parallel.exchange import Exchange
 from shoestring.planning.plan import Plan
@@ -45,13 +45,15 @@ class Updater:
     ) -> None:
         self._rule, self._plan, self._crew, self._kernels, self._window = rule, plan, crew, kernels, window
         self._exchange, self._step = exchange if step.apart else None, step
-        self._limit = rule.clip / math.sqrt(max(1, step.trained_units)) if rule.clip_by == "block" else rule.clip
+        limit = rule.clip / math.sqrt(max(1, step.trained_units)) if rule.clip_by == "block" else rule.clip
+        self._numbers = step_numbers(step.lr, limit, step.loss_scale, step.idle, torch.device(plan.device))
         self.defers = rule.clip_by == "model" or not plan.splits or len(crew.forward) > 1
-        self._waiting: list[tuple[Unit, Tensor]] = []
-        self._squared_norm, self._skipped = torch.zeros(2, device=plan.device)
+        self._waiting: list[tuple[Unit, UnitKernels, Tensor]] = []
+        self._squares = [self._numbers.new_zeros(())]  # of each unit's gradient norm, with the loss scale in it
+        self._clipped_by = self._squares.copy()
 
-    def take(self, unit: Unit) -> None:
-        peers = self._crew.peers
+    def take(self, everything: Unit) -> None:
+        peers, unit = self._crew.peers, [weight for weight in everything if weight.trains]
         for weight in unit if len(peers) > 1 else ():  # every replica must take part, with zeros if need be
             if not self._step.apart:
                 weight.add_up_gradient(peers, torch.bfloat16 if self._plan.compute == "bf16" else torch.float32)
@@ -59,60 +61,50 @@ class Updater:
                 weight.summed_gradient()
         if not (unit := [weight for weight in unit if weight.gradient is not None]):
             return
-        squared = _squared_norm(unit) / self._step.loss_scale**2
+        kernels = self._kernels.for_unit(len(unit) == len(everything) and not self._exchange)
+        squared = kernels.squared_norm([weight.gradient for weight in unit if weight.gradient is not None])
         if self._plan.sharded:
             peers.sum(squared)
-        self._squared_norm = self._squared_norm + squared
+        self._squares.append(squared)
         if not self.defers:
-            self._apply(unit, squared.sqrt())
+            self._apply(unit, kernels, squared)
             return
-        self._waiting.append((unit, squared))
+        self._waiting.append((unit, kernels, squared))
         if self._plan.parks_gradients:
             self._window.adopt(weight.park_gradient() for weight in unit)
 
     def finish(self) -> tuple[Tensor, Tensor]:
         """This worker's part of the squared gradient norm before clipping, and the units that it skipped."""
-        whole = self._crew.forward.sum(self._squared_norm.clone()) if self._rule.clip_by == "model" else None
+        own = torch.stack(self._squares).sum()
+        whole = self._crew.forward.sum(own.clone()) if self._rule.clip_by == "model" else None
         while self._waiting:
-            unit, squared = self._waiting.pop()
+            unit, kernels, squared = self._waiting.pop()
             following = self._waiting[-1][0] if self._waiting else ()
             self._window.advance(
                 *([item for weight in each for item in weight.for_update()] for each in (unit, following))
             )
-            self._apply(unit, (squared if whole is None else whole).sqrt())
-        return self._squared_norm, self._skipped
+            self._apply(unit, kernels, squared if whole is None else whole)
+        return own / self._step.loss_scale**2, (~torch.stack(self._clipped_by).isfinite()).float().sum()
 
     @record_function("update")
-    def _apply(self, unit: Unit, norm: Tensor) -> None:
-        step, exchange = self._step, self._exchange
-        self._skipped = self._skipped + ~norm.isfinite()
-        applies = norm.isfinite() & (not step.idle)
-        clipped = (self._limit / (norm + 1e-6)).clamp_max(1) if self._limit else torch.ones_like(norm)
-        updates = torch.stack([weight.updates.add_(applies) for weight in unit])
-        rows = coefficients(self._rule, step.lr, clipped / step.loss_scale, applies, updates)
-        for weight, scalars in zip(unit, rows, strict=True):
-            for parked in weight.for_update():
-                parked.wait()
-            stored = weight.stored.tensor
-            assert weight.gradient is not None
-            self._kernels.update(
-                self._rule,
-                self._rule.weight_decay if weight.decays else 0.0,
-                scalars,
-                stored,
-                weight.gradient.view_as(stored),
-                {name: parked.tensor for name, parked in weight.state.items()},
-                weight.noise(step.noise_seed) if self._plan.precision == "compact" else None,
-                exchange.take_shift(weight.name, stored) if exchange else None,
-                is_matrix=len(weight.shape) > 1,
-            )
+    def _apply(self, unit: Unit, kernels: UnitKernels, squared: Tensor) -> None:
+        self._clipped_by.append(squared)
+        rows = kernels.coefficients(self._rule, self._numbers, squared, [weight.updates for weight in unit])
+        kernels.update(self._rule, rows, map(self._operands, unit))
+        for weight in unit:
             weight.finish_update()
-        if exchange:
-            exchange.send(step.number, {weight.name: weight.stored.tensor for weight in unit})
+        if self._exchange:
+            self._exchange.send(self._step.number, {weight.name: weight.stored.tensor for weight in unit})
 
-
-def _squared_norm(unit: Unit) -> Tensor:
-    # Row by row first: one long sum in fp32 loses digits on a CPU.
-    gradients = [weight.gradient for weight in unit if weight.gradient is not None]
-    rows = [torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32).view(-1) for gradient in gradients]
-    return torch.cat(rows).square().sum()
+    def _operands(self, weight: Weight) -> Operands:
+        for parked in weight.for_update():
+            parked.wait()
+        assert weight.gradient is not None
+        return Operands(
+            weight.stored.tensor,
+            weight.gradient,
+            {name: parked.tensor for name, parked in weight.state.items()},
+            self._rule.weight_decay if weight.decays else 0.0,
+            weight.noise(self._step.noise_seed) if self._plan.precision == "compact" else None,
+            self._exchange.take_shift(weight.name, weight.stored.tensor) if self._exchange else None,
+        )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from shoestring.engine.parking import Bus, Movable, Parked, Shelf, Tier, alias
+from shoestring.internals import sparse_rows
 from shoestring.optim import formats
 from shoestring.optim.rule import Rule, state_shapes
 from shoestring.parallel.crew import Group
@@ -46,6 +47,11 @@ class Weight:
             self.state[name] = self._allocate(torch.Size(shape), dtype, tier)
             self.state[name].drop()
 
+    @property
+    def trains(self) -> bool:
+        """At this step."""
+        return self.parameter.requires_grad
+
     def own_part(self, whole: Tensor) -> Tensor:
         """Of a tensor that has a row, or a scale, for each of the weight's groups."""
         return self._in_parts(whole)[self._shards.index]
@@ -58,7 +64,7 @@ class Weight:
     def noise(self, seed: int) -> tuple[Tensor, Tensor]:
         """Drawn for the whole tensor, so that a shard rounds as the whole would."""
         groups, places = formats.draw_noise(self.shape, formats.derive_seed(seed, self.name), self._bus.device)
-        return self.own_part(groups), places
+        return self.own_part(groups) if len(self._shards) > 1 else groups, places
 
     def for_compute(self) -> list[Movable]:
         return [self.stored, *filter(None, [self._copy])]
@@ -68,12 +74,16 @@ class Weight:
 
     def accumulate(self, gradient: Tensor) -> None:
         """Sums in fp32. A step's only gradient is kept as it comes, which saves a pass over it."""
-        if self.gradient is None and not gradient.is_sparse:
+        if gradient.is_sparse:
+            rows, values = sparse_rows(gradient)
+            self.summed_gradient().index_add_(0, rows, values.float())
+        elif self.gradient is None:
             self.gradient, self._owns_gradient = gradient.contiguous(), False
-        elif gradient.is_sparse:
-            self.summed_gradient().index_add_(0, gradient._indices()[0], gradient._values().float())
-        else:
+        elif self._owns_gradient or not gradient.is_cuda:
             self.summed_gradient().add_(gradient)
+        else:  # the factor widens both as they are read, which a CPU would do in two copies
+            one = torch.ones(1, device=gradient.device)
+            self.gradient, self._owns_gradient = torch.addcmul(self.gradient, gradient, one).view(self.shape), True
 
     def summed_gradient(self) -> Tensor:
         """In fp32 and in memory of its own; zeros if there has been none."""

@@ -1,29 +1,31 @@
 """Choosing the fastest attention that still computes what the model defines."""
 
+import copy
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import AttentionInterface, PreTrainedModel
 
+from shoestring import internals
 from shoestring.models import documents
 from shoestring.models.chunked import ChunkedForCausalLM
 
 Attention = Literal["own", "flex", "documents"]
+_FUNCTIONS = AttentionInterface()
 
 
 def choose_attention(model: PreTrainedModel) -> None:
     for part in (model.large, model.small) if isinstance(model, ChunkedForCausalLM) else (model,):
-        if _soft_caps(part):  # SDPA has no soft cap, and would drop it in silence
-            part.set_attn_implementation("eager")
-    for module in _unfused_gptj_attention(model):
-        module._attn = partial(_fused_gptj_attention, module)  # type: ignore[assignment]
+        if getattr(part.config.get_text_config(), "attn_logit_softcapping", None):
+            part.set_attn_implementation("eager")  # SDPA has no soft cap, and would drop it in silence
+        elif internals.unfused_gptj_attention(part):
+            _route_gptj(part, "sdpa")
 
 
 def builds_scores(model: PreTrainedModel) -> bool:
     """Whether attention holds a score for every pair of tokens, so that memory grows with the square of a row."""
-    return model.config.get_text_config()._attn_implementation == "eager" and not _unfused_gptj_attention(model)
+    return _name(model) == "eager"
 
 
 def dropout_rate(model: PreTrainedModel) -> float:
@@ -33,32 +35,47 @@ def dropout_rate(model: PreTrainedModel) -> float:
 
 def can_flex(model: PreTrainedModel) -> bool:
     """Whether `flex_attention`, which skips the parts of a packed row that are masked, can serve this model."""
-    return bool(model._supports_flex_attn and model.is_backend_compatible() and not dropout_rate(model))
+    return _takes_any_attention(model) and (internals.supports_flex(model) or _is_routed_gptj(model))
 
 
 def can_split_documents(model: PreTrainedModel) -> bool:
-    """Whether `documents.py`, which does the same on a CPU, can. Dropout would draw other masks under it."""
-    is_sdpa = model.config.get_text_config()._attn_implementation == "sdpa"
-    return bool(is_sdpa and model.is_backend_compatible() and not dropout_rate(model))
+    """Whether `documents.py`, which does the same on a CPU, can."""
+    return _takes_any_attention(model) and _name(model) == "sdpa"
 
 
 def use_attention(model: PreTrainedModel, attention: Attention) -> None:
     if attention != "own":
-        model.set_attn_implementation("flex_attention" if attention == "flex" else documents.NAME)
+        name = "flex_attention" if attention == "flex" else documents.NAME
+        _route_gptj(model, name) if _is_routed_gptj(model) else model.set_attn_implementation(name)
 
 
-def _soft_caps(model: PreTrainedModel) -> bool:
-    return bool(getattr(model.config.get_text_config(), "attn_logit_softcapping", None))
+def _name(model: PreTrainedModel) -> str:
+    if internals.unfused_gptj_attention(model):
+        return "sdpa"
+    return internals.attention_name(model.config.get_text_config())
 
 
-def _unfused_gptj_attention(model: PreTrainedModel) -> list[nn.Module]:
-    """GPT-J has only eager attention in the older releases of transformers 5."""
-    return [module for module in model.modules() if hasattr(module, "_attn") and hasattr(module, "scale_attn")]
+def _takes_any_attention(model: PreTrainedModel) -> bool:
+    """Dropout would draw other masks under another."""
+    return bool(model.is_backend_compatible() or _is_routed_gptj(model)) and not dropout_rate(model)
 
 
-def _fused_gptj_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+def _is_routed_gptj(model: PreTrainedModel) -> bool:
+    return not isinstance(model, ChunkedForCausalLM) and bool(internals.unfused_gptj_attention(model))
+
+
+def _route_gptj(model: PreTrainedModel, name: str) -> None:
+    """Only the decoder, which makes the masks, is told: transformers would refuse to build from such a config."""
+    decoder = model.get_decoder()
+    decoder.config = config = copy.copy(model.config)
+    internals.name_attention(config, name)
+    for module in internals.unfused_gptj_attention(model):
+        internals.replace_gptj_attention(module, partial(_gptj_attention, module, name))
+
+
+def _gptj_attention(
+    module: Any, name: str, query: Tensor, key: Tensor, value: Tensor, mask: Any = None
 ) -> tuple[Tensor, None]:
-    dropout = module.get_submodule("attn_dropout").p if module.training else 0.0
-    query, key = query.to(value.dtype), key.to(value.dtype)
-    return F.scaled_dot_product_attention(query, key, value, mask, dropout), None  # type: ignore[arg-type]
+    dropout = module.attn_dropout.p if module.training else 0.0
+    output, _ = _FUNCTIONS[name](module, query.to(value.dtype), key.to(value.dtype), value, mask, dropout=dropout)
+    return output.transpose(1, 2), None

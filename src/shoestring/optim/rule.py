@@ -1,9 +1,9 @@
 """The one update: AdamW or SGD, on weights and moments in either precision."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -63,38 +63,59 @@ def state_bytes(rule: Rule, shape: Sequence[int], precision: Precision) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in state_shapes(rule, shape, precision).values())
 
 
-def coefficients(rule: Rule, lr: float, gradient_scale: Tensor, finite: Tensor, updates: Tensor) -> Tensor:
-    """A row of scalars for each weight, given how many `updates` each has had, this one included.
+def squared_norm(gradients: Sequence[Tensor]) -> Tensor:
+    # Row by row first: one long sum in fp32 loses digits on a CPU.
+    rows = [torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32).view(-1) for gradient in gradients]
+    return torch.cat(rows).square().sum()
+
+
+def step_numbers(lr: float, limit: float, loss_scale: float, idle: bool, device: torch.device) -> Tensor:
+    """As a tensor, because a compiled function would be compiled again for each new value of a float."""
+    return torch.tensor([lr, limit or math.inf, loss_scale, idle], device=device)
+
+
+def coefficients(rule: Rule, numbers: Tensor, squared: Tensor, counters: Sequence[Tensor]) -> Tensor:
+    """A row of scalars for each weight of a unit, which is clipped by the `squared` norm. Counts the update.
 
     Where the gradient is not finite they make the update the identity, so that the host never waits to be told.
     """
-    live = finite.float()
-    corrections = [
-        -torch.expm1(updates.clamp_min(1) * (math.log(beta) if beta else -math.inf))
-        for beta in (rule.beta1, rule.beta2)
-    ]
-    scalars = (live, gradient_scale.where(finite, 0.0), live * lr, *corrections)
+    lr, limit, loss_scale, idle = numbers.unbind()
+    applies = squared.isfinite() & (idle == 0)
+    live, clipped = applies.float(), (limit / (squared.sqrt() / loss_scale + 1e-6)).clamp_max(1)
+    updates = torch.stack([counter.add_(live) for counter in counters]).clamp_min(1)
+    corrections = [-torch.expm1(updates * (math.log(beta) if beta else -math.inf)) for beta in (rule.beta1, rule.beta2)]
+    scalars = (live, (clipped / loss_scale).where(applies, 0.0), live * lr, *corrections)
     return torch.stack(torch.broadcast_tensors(*scalars), dim=1)
 
 
-def update(
-    rule: Rule,
-    decay: float,
-    scalars: Tensor,
-    weight: Tensor,
-    gradient: Tensor,
-    state: dict[str, Tensor],
-    noise: tuple[Tensor, Tensor] | None,
-    shift: Tensor | None = None,
-) -> None:
-    """Changes `weight` and `state` in place. Tensors are (groups, values).
+class Operands(NamedTuple):
+    """One weight's part in an update. Tensors are tables of (groups, values); the gradient may have any shape."""
 
-    `noise` is for the compact precision. `shift` comes from other replicas, and shares the update's one rounding.
-    """
+    weight: Tensor
+    gradient: Tensor
+    state: dict[str, Tensor]
+    decay: float = 0.0
+    noise: tuple[Tensor, Tensor] | None = None  # for the compact precision
+    shift: Tensor | None = None  # from other replicas; it shares the update's one rounding
+
+    def each_table(self, change: Callable[[Tensor], Tensor]) -> "Operands":
+        return Operands(
+            change(self.weight),
+            change(self.gradient.view_as(self.weight)),
+            {name: change(table) for name, table in self.state.items()},
+            self.decay,
+            self.noise and (change(self.noise[0]), self.noise[1]),
+            None if self.shift is None else change(self.shift),
+        )
+
+
+def update(rule: Rule, scalars: Tensor, operands: Operands) -> None:
+    """Changes the weight and its state in place."""
+    weight, gradient, state, decay, noise, shift = operands
     live, gradient_scale, lr, mean_correction, square_correction = scalars.unbind()
     bits = None if noise is None else noise[0] ^ noise[1]
     value = weight.float() if shift is None else weight + shift
-    gradient = gradient.float().nan_to_num(0.0, 0.0, 0.0) * gradient_scale
+    gradient = gradient.view_as(weight).float().nan_to_num(0.0, 0.0, 0.0) * gradient_scale
     moments = {name: _read(state, name) for name in rule.moments}
     match rule.optimizer:
         case "adamw":

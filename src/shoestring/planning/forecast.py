@@ -8,10 +8,12 @@ from typing import Any
 
 from shoestring.config.sections import Placement
 from shoestring.errors import UserError
-from shoestring.planning.cost import NOMINAL_SPEED, Memory, memory, step_seconds
-from shoestring.planning.hardware import Hardware, matmul_flops
+from shoestring.planning.cost import Memory, memory
+from shoestring.planning.hardware import Hardware
 from shoestring.planning.plan import Plan
 from shoestring.planning.planner import fits, make_plan, shortfall_bytes
+from shoestring.planning.speed import measured_speed
+from shoestring.planning.timing import step_seconds
 from shoestring.planning.workload import Workload
 from shoestring.terminal import duration, size
 
@@ -35,8 +37,7 @@ class Forecast:
 
     @cached_property
     def step_seconds(self) -> float:
-        speed = replace(NOMINAL_SPEED[self.plan.device], flops=matmul_flops(self.hardware, self.plan.compute))
-        return step_seconds(self.work, self.plan, speed)
+        return step_seconds(self.work, self.plan, measured_speed(self.hardware, self.plan.compute))
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ import psutil
 import torch
 
 from shoestring.atomic import nearest_existing
-from shoestring.config.sections import Compute, Placement
+from shoestring.config.sections import Placement
 from shoestring.errors import UserError
-from shoestring.planning.plan import DTYPES, Device
+from shoestring.internals import cpu_has_bf16
+from shoestring.planning.plan import Device
 
 CUDA_CONTEXT_BYTES = 512 * 2**20  # of a GPU budget, what the driver and libraries hold outside torch's allocator
 _BARE_CONTEXT_BYTES = 200 * 2**20  # the part of that which is already gone when the free memory is read
-_ASSUMED_GPU_FLOPS = 150e12  # bf16 products on a current 24 GB card
 
 # The limit, the usage, and the counter of cache that would be reclaimed first.
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
@@ -36,6 +35,7 @@ class Hardware:
     disk_budget_bytes: int
     disk_folder: str
     has_fp8: bool = False
+    is_server_gpu: bool = False  # of the H100's generation or a later one
     present: bool = True  # false for a GPU that is only being planned for
 
 
@@ -60,13 +60,14 @@ def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1
             host_bytes,
             *disk,
             has_fp8=torch.cuda.get_device_capability() >= (8, 9),
+            is_server_gpu=torch.cuda.get_device_capability()[0] in (9, 10),
         )
     if hypothetical and placement.device != "cpu" and placement.gpu_memory:
         return Hardware("cuda", "a GPU", True, placement.gpu_memory, host_bytes, *disk, has_fp8=True, present=False)
     if placement.device == "cuda":
         raise UserError("--device cuda was asked for, but torch sees no GPU here.")
     name = f"CPU ({torch.get_num_threads()} threads)"
-    return Hardware("cpu", name, torch.cpu._is_avx512_bf16_supported(), 0, host_bytes, *disk)
+    return Hardware("cpu", name, cpu_has_bf16(), 0, host_bytes, *disk)
 
 
 def prefer_expandable_segments() -> None:
@@ -118,17 +119,3 @@ def peak_bytes(device: Device) -> tuple[int, int]:
     import resource
 
     return gpu_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def matmul_flops(hardware: Hardware, compute: Compute) -> float:
-    """FLOP/s of a large matrix product."""
-    if not hardware.present:
-        return _ASSUMED_GPU_FLOPS / (4 if compute == "fp32" else 1)
-    side = 4096 if hardware.device == "cuda" else 768 if compute == "fp32" or hardware.has_bf16 else 128
-    matrix = torch.full((side, side), 1 / side, dtype=DTYPES[compute], device=hardware.device)
-    seconds = []
-    for _ in range(4):
-        start = time.perf_counter()
-        torch.nn.functional.linear(matrix, matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * side**3 / min(seconds)

@@ -1,5 +1,6 @@
 """What will happen, as plain data. The engine obeys it and decides nothing."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,7 +19,7 @@ UPDATE_SLICE_VALUES = {"cpu": 2**17, "cuda": 2**22}
 
 @dataclass(frozen=True)
 class Plan:
-    """Counts of units and blocks are from each worker's first one on."""
+    """Counts of blocks are from each worker's first one on. Weights and states count in units' worth: see `spread`."""
 
     device: Device
     precision: Precision
@@ -61,3 +62,23 @@ class Plan:
         """Enough to keep every worker busy."""
         stages = len(self.stage_starts)
         return self.micro_rows * self.wave_size * self.replicas * (4 * stages if stages > 1 else 1)
+
+
+def spread(units: Sequence[Mapping[str, int]], count: int) -> set[str]:
+    """The tensors that make up `count` units' worth, given each one's size.
+
+    Every unit gives its largest first, so that the bus has as much to do at one stage as at the next. The embedding's
+    come last, since no compute hides their trip at the two ends of a step.
+    """
+    ranked = sorted(
+        (depth == 0, rank, depth, name)
+        for depth, unit in enumerate(units)
+        for rank, name in enumerate(sorted(unit, key=unit.__getitem__, reverse=True))
+    )
+    lacking = count * sum(sum(unit.values()) for unit in units) / max(1, sum(map(bool, units)))
+    chosen = set()
+    for *_, depth, name in ranked:
+        if lacking > 0:
+            chosen.add(name)
+            lacking -= units[depth][name]
+    return chosen

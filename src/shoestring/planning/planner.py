@@ -6,13 +6,15 @@ from dataclasses import replace
 
 from shoestring.config.sections import Compute, Numbers, Placement, Precision
 from shoestring.errors import UserError, import_extra
-from shoestring.planning.cost import NOMINAL_SPEED, memory, step_seconds
+from shoestring.planning.cost import memory
 from shoestring.planning.hardware import Hardware
 from shoestring.planning.plan import Plan
+from shoestring.planning.speed import Speed, nominal_speed
+from shoestring.planning.timing import step_seconds
 from shoestring.planning.workload import Workload
 
 _MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
-_LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**29, 2**28, 2**27, 2**25)}  # tried in this order
+_LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**31, 2**30, 2**29, 2**28, 2**27, 2**25)}  # tried in this order
 _REPAYS_COMPILING_SECONDS = {"cpu": (90, 3600), "cuda": (120, 240)}  # the update, the blocks
 _AS_GOOD_AS_FASTEST = {"cpu": 1.005, "cuda": 1.02}  # among these the least RAM wins
 _NEGLIGIBLE_BYTES = 256 * 2**20
@@ -38,12 +40,12 @@ def make_plan(work: Workload, hardware: Hardware, placement: Placement, compute:
     numbers: tuple[Precision, Compute] = work.precision, "bf16" if fp8 else compute
     base = Plan(hardware.device, *numbers, work.anatomy.splits, work.seq_len, work.replica_rows, 1, 1, fp8=fp8)
     base = replace(base, replicas=work.team.replicas, sharded=work.team.sharded, stage_starts=work.stage_starts)
-    base = _with_compiling(work, base, placement)
-    options = [_fitted(work, shape, hardware, placement) for shape in _shapes(work, base, placement)]
+    base = _with_compiling(work, base, placement, speed := nominal_speed(hardware))
+    options = [plan for shape in _shapes(work, base, placement) for plan in _fitted(work, shape, hardware, placement)]
     fitting = [plan for plan in options if fits(work, plan, hardware)]
     if not fitting:
         return min(options, key=lambda plan: shortfall_bytes(work, plan, hardware))
-    seconds = {plan: step_seconds(work, plan, NOMINAL_SPEED[plan.device]) for plan in fitting}
+    seconds = {plan: step_seconds(work, plan, speed) for plan in fitting}
     if in_memory := [plan for plan in fitting if not plan.uses_disk]:
         seconds = {plan: seconds[plan] for plan in in_memory}  # the disk wears, so it is the last resort
     fastest = [plan for plan in seconds if seconds[plan] <= _AS_GOOD_AS_FASTEST[base.device] * min(seconds.values())]
@@ -65,8 +67,8 @@ def fits(work: Workload, plan: Plan, hardware: Hardware) -> bool:
     return not any(shortfall_bytes(work, plan, hardware))
 
 
-def _with_compiling(work: Workload, plan: Plan, placement: Placement) -> Plan:
-    seconds = work.steps * step_seconds(work, plan, NOMINAL_SPEED[plan.device])
+def _with_compiling(work: Workload, plan: Plan, placement: Placement, speed: Speed) -> Plan:
+    seconds = work.steps * step_seconds(work, plan, speed)
     update, blocks = (
         work.rule is not None and (placement.compile == "on" or (placement.compile == "auto" and seconds > threshold))
         for threshold in _REPAYS_COMPILING_SECONDS[plan.device]
@@ -97,8 +99,8 @@ def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:
                 yield replace(base, micro_rows=rows, wave_size=wave_size, head_tokens=max(1, logits // work.vocabulary))
 
 
-def _fitted(work: Workload, shape: Plan, hardware: Hardware, placement: Placement) -> Plan:
-    """Parks no more than recomputing every block would need, then recomputes no more than that leaves room for."""
+def _fitted(work: Workload, shape: Plan, hardware: Hardware, placement: Placement) -> Iterator[Plan]:
+    """First, one that parks no more than recomputing every block would need. Then one that parks to recompute less."""
     can_recompute = work.blocks if shape.splits and work.rule and placement.recompute != "off" else 0
     ladder = list(_parking_ladder(work, replace(shape, recomputed_blocks=can_recompute)))
     if placement.offload in ("host", "disk"):
@@ -112,13 +114,19 @@ def _fitted(work: Workload, shape: Plan, hardware: Hardware, placement: Placemen
         return plans[min(index, len(plans) - 1)]
 
     device_tier, host_tier = 0 if shape.device == "cuda" else 1, 1
-    plan = first_with_room(ladder, device_tier)
-    if placement.offload in ("auto", "disk"):
-        ladder = list(_disk_ladder(work, plan))
-        plan = ladder[-1] if placement.offload == "disk" else first_with_room(ladder, host_tier)
-    if placement.recompute == "on":
-        return plan
-    return first_with_room([replace(plan, recomputed_blocks=count) for count in range(can_recompute + 1)], device_tier)
+    least = first_with_room(ladder, device_tier)
+    # Not the weights: they would double the RAM to spare a few blocks.
+    more = [plan for plan in ladder[ladder.index(least) + 1 :] if not plan.parked_weights]
+    for plan in [least, *more[-1:]]:
+        if placement.offload in ("auto", "disk"):
+            spilled = list(_disk_ladder(work, plan))
+            plan = spilled[-1] if placement.offload == "disk" else first_with_room(spilled, host_tier)
+        if placement.recompute != "on":
+            counts = range(can_recompute + 1)
+            plan = first_with_room([replace(plan, recomputed_blocks=count) for count in counts], device_tier)
+        yield plan
+        if not plan.recomputed_blocks:
+            return
 
 
 def _disk_ladder(work: Workload, plan: Plan) -> Iterator[Plan]:

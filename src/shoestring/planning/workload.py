@@ -1,8 +1,9 @@
 """The sizes that a plan depends on, read from a model that has no weights."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 from typing import Self
 
@@ -20,7 +21,7 @@ from shoestring.models.source import Source
 from shoestring.optim.freezing import Freezer
 from shoestring.optim.rule import Rule, state_bytes
 from shoestring.parallel.exchange import Method
-from shoestring.planning.plan import STORED_DTYPES
+from shoestring.planning.plan import STORED_DTYPES, spread
 from shoestring.planning.team import Team
 
 
@@ -133,6 +134,29 @@ class Workload:
             state = sum(state_bytes(rule, shape, self.precision) for shape in trained) if rule else 0
             sizes.append(UnitSize(sum(counts), sum(shape.numel() for shape in trained), max(counts, default=0), state))
         return sizes
+
+    @cached_property
+    def spread_weight_bytes(self) -> Callable[[int], list[int]]:
+        """What each unit gives to so many units' worth of parked weights."""
+        return self._spread(frozenset(), lambda shape: shape.numel() * STORED_DTYPES[self.precision].itemsize)
+
+    @cached_property
+    def spread_state_bytes(self) -> Callable[[int], list[int]]:
+        rule = self.rule
+        return self._spread(
+            self.freezer.never_trained, lambda shape: state_bytes(rule, shape, self.precision) if rule else 0
+        )
+
+    def _spread(self, left_out: frozenset[str], bytes_of: Callable[[torch.Size], int]) -> Callable[[int], list[int]]:
+        units = [{name: shape.numel() for name, shape in unit.items() if name not in left_out} for unit in self.shapes]
+        sizes = [{name: bytes_of(shape) for name, shape in unit.items()} for unit in self.shapes]
+
+        @cache
+        def by_unit(count: int) -> list[int]:
+            chosen = spread(units, count)
+            return [sum(size for name, size in unit.items() if name in chosen) for unit in sizes]
+
+        return by_unit
 
     @cached_property
     def active_share(self) -> float:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._dynamo.exc import TorchDynamoException
 
 from shoestring.config.sections import Placement
 from shoestring.errors import ShoestringError
+from shoestring.internals import is_compiler_failure
 from shoestring.planning.forecast import Forecast
 from shoestring.planning.plan import Plan
 from shoestring.planning.planner import make_plan
@@ -35,7 +35,7 @@ def remedy_for(error: BaseException) -> str | None:
     # cuBLAS and Triton take memory outside torch's allocator, and fail with types of their own.
     if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC_FAILED", str(error)):
         return "smaller"
-    if isinstance(error, TorchDynamoException):
+    if is_compiler_failure(error):
         note(f"Compiling failed: {str(error).strip().splitlines()[0]}")
         return "uncompiled"
     return None

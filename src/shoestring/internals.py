@@ -1,0 +1,60 @@
+"""Every use of a private name of torch or transformers. tests/test_internals.py fails when one of them changes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_GRAPHS_PER_FUNCTION = 64  # kinds of block, masks and number formats each add one; torch's default is 8
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """An embedding's rows and their gradients, with repeats. The public way first sums them, in bf16."""
+    return gradient._indices()[0], gradient._values()
+
+
+def prepare_compiler() -> None:
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _GRAPHS_PER_FUNCTION)
+    # transformers' wrapper around attention sets a context variable. Without this, torch would refuse it inside a
+    # checkpoint, and run the whole block uncompiled in silence.
+    if hasattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+
+
+def any_length(tensor: Tensor) -> Tensor:
+    """One compiled graph then serves every size of its first dimension."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
+def is_compiler_failure(error: BaseException) -> bool:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return isinstance(error, TorchDynamoException)
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation
+
+
+def name_attention(config: Any, name: str) -> None:
+    """Without transformers' check that the model supports it."""
+    config._attn_implementation = name
+
+
+def supports_flex(model: Any) -> bool:
+    return bool(model._supports_flex_attn)
+
+
+def unfused_gptj_attention(model: nn.Module) -> list[nn.Module]:
+    """GPT-J has only eager attention in the older releases of transformers 5."""
+    return [module for module in model.modules() if hasattr(module, "_attn") and hasattr(module, "scale_attn")]
+
+
+def replace_gptj_attention(module: Any, attend: Any) -> None:
+    module._attn = attend

@@ -1,0 +1,120 @@
+"""The device memory that a step takes beyond what is resident. This mirrors what the engine holds at each stage."""
+
+from shoestring.planning.plan import DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
+from shoestring.planning.workload import Workload
+
+_COMPILED_SAVED_VALUES = 0.9  # of those that enter and leave a block's matrices; some enter several
+_BACKWARD_GROWTH = 1.3  # a block's backward holds gradients of its activations beside them
+_ALLOCATOR_SLACK = 1.1
+_UPDATE_TEMPORARIES = 16
+
+
+class StepBytes:
+    def __init__(self, work: Workload, plan: Plan) -> None:
+        self._work, self._plan = work, plan
+        self._native = (plan.precision, plan.compute) == ("compact", "bf16")
+        self._autocasts = plan.compute != "fp32" and not self._native
+        self._weight_size, self._value_size = 2 if self._native else 4, DTYPES[plan.compute].itemsize
+        self._micro_tokens = plan.micro_rows * plan.seq_len
+        self._micro_input = self._micro_tokens * work.width * self._weight_size
+        self.wave_input = self._micro_input * min(work.rows, plan.micro_rows * plan.wave_size) // plan.micro_rows
+        self._masks = plan.wave_size * self._micro_tokens * plan.seq_len * self._mask_size()
+        self._saved = self._saved_by_a_block()
+        # Bytes a parameter of the working copy: widened, or gathered from the shards for this stage and the next.
+        widened = plan.precision == "compact" and plan.compute != "bf16"
+        self._copy_size = self._weight_size * (3 if plan.sharded else widened)
+        shards = plan.replicas if plan.sharded else 1
+        self._weights = [count // shards for count in work.spread_weight_bytes(plan.parked_weights)]
+        self._states = [
+            count // shards + 4 * unit.trained * plan.parks_gradients
+            for count, unit in zip(work.spread_state_bytes(plan.parked_states), work.units, strict=True)
+        ]
+        self._tied = work.head_parameters - work.units[-1].parameters
+        self._tied_table = self._tied * STORED_DTYPES[plan.precision].itemsize * bool(self._weights[0])
+        self._accumulates = work.rows > plan.micro_rows
+        self._holds_gradients = (
+            work.rows > plan.micro_rows * plan.wave_size
+            or (work.rule is not None and work.rule.clip_by == "model" and not plan.parks_gradients)
+            or not plan.splits
+            or work.team.stages > 1
+        )
+
+    def peak_bytes(self) -> int:
+        """At the worst moment of a step: the head, some block's backward, or the embedding's update."""
+        if self._work.rule is None:
+            return int(_ALLOCATOR_SLACK * self._evaluating())
+        blocks = map(self._at_block, range(1, len(self._work.units) - 1))
+        return int(_ALLOCATOR_SLACK * (max(self._at_head(), self._at_entry(), *blocks) + self._throughout()))
+
+    def _evaluating(self) -> float:
+        parameters = [unit.parameters for unit in self._work.units]
+        block = self._saved + 2 * max(parameters) * self._copy_size
+        whole = sum(parameters) * self._copy_size * (not self._plan.splits)
+        return max(self._head(), block) + sum(sorted(self._weights)[-3:]) + 3 * self.wave_input + self._masks + whole
+
+    def _at_head(self) -> float:
+        work, chunked = self._work, self._accumulates or self._plan.head_tokens < self._micro_tokens
+        window = sum(self._weights[-2:]) + self._states[-1]
+        return self._tape(work.blocks) + self._head() + self._fresh_gradient(work.head_parameters, chunked) + window
+
+    def _at_block(self, depth: int) -> float:
+        unit = self._work.units[depth]
+        rebuilt = self._saved * (_BACKWARD_GROWTH - (depth > self._plan.recomputed_blocks))
+        gradients = self._fresh_gradient(unit.trained, self._accumulates) + 4 * self._tied * (not self._holds_gradients)
+        window = sum(self._weights[depth - 1 : depth + 2]) + sum(self._states[depth - (depth == 1) : depth + 2])
+        window += unit.parameters * self._copy_size + self._tied_table * (depth == self._work.blocks)
+        return self._tape(depth) + rebuilt + gradients + window
+
+    def _at_entry(self) -> float:
+        unit = self._work.units[0]
+        gradient = 4 * unit.trained * ((not self._holds_gradients) + (self._plan.replicas > 1))
+        window = sum(self._weights[:2]) + sum(self._states[:2]) + unit.parameters * min(self._copy_size, 4)
+        return self._tape(0) + gradient + window
+
+    def _throughout(self) -> float:
+        work, plan = self._work, self._plan
+        held = 4 * sum(unit.trained for unit in work.units) * work.active_share * self._holds_gradients
+        borrows = plan.stage_starts != (0,) and not work.units[0].parameters
+        whole_size = (self._weight_size * self._accumulates + min(self._copy_size, 4)) * (not plan.splits)
+        return (
+            held
+            + self._tied * 2 * (self._weight_size + 4) * borrows
+            + sum(unit.parameters for unit in work.units) * whole_size
+            + UPDATE_SLICE_VALUES[plan.device] * 4 * _UPDATE_TEMPORARIES
+        )
+
+    def _tape(self, depth: int) -> float:
+        """What the blocks up to `depth` hold for their backward, with the hidden states that are passing."""
+        plan = self._plan
+        inputs = max(0, depth - plan.parked_inputs) + min(2, plan.parked_inputs) + 2
+        kept = max(0, depth - plan.recomputed_blocks) * plan.wave_size * (self._saved - self._micro_input)
+        return self._work.waves_under_way * (kept + inputs * self.wave_input + self._masks)
+
+    def _head(self) -> float:
+        work, plan = self._work, self._plan
+        logits = min(plan.head_tokens, self._micro_tokens) * work.vocabulary
+        copies = work.head_parameters * (2 * self._autocasts + min(self._copy_size, self._weight_size))
+        return logits * (2 * self._value_size if plan.compiles_update else 12) + copies + self._tied_table
+
+    def _fresh_gradient(self, parameters: int, accumulates: bool) -> int:
+        summed = 4 * (accumulates and not self._holds_gradients)
+        return parameters * (self._weight_size * (1 + 2 * (self._plan.replicas > 1)) + summed)
+
+    def _mask_size(self) -> int:
+        if self._plan.attention == "flex":
+            return 0
+        return self._value_size if self._work.builds_scores else self._work.packed
+
+    def _saved_by_a_block(self) -> float:
+        """For one micro-batch's backward."""
+        work, plan, size = self._work, self._plan, self._value_size
+        half, fp32 = work.anatomy.saved_bytes_half, work.anatomy.saved_bytes_fp32
+        if plan.compiles_blocks and plan.device == "cuda":
+            half, fp32 = min(half, 2 * _COMPILED_SAVED_VALUES), min(fp32, 4 * _COMPILED_SAVED_VALUES)
+        per_token = work.block_widths * (half if self._native else (2 * half + fp32) / 3 if self._autocasts else fp32)
+        if (work.builds_scores and plan.attention == "own") or (work.drops_attention and plan.device == "cpu"):
+            per_token += plan.seq_len * work.heads * (4 + size * (1 + 2 * work.drops_attention))
+        if work.packed and plan.attention == "own":  # a mask for each pair of tokens
+            per_token += plan.seq_len * size
+        cast_weights = 2 * work.block_parameters_per_token / work.blocks * self._autocasts
+        return self._micro_tokens * per_token + cast_weights
