@@ -166,7 +166,8 @@ def test_what_a_checkpoint_does_not_say_is_never_guessed(tokenizer, tmp_path):
         shoestring.export(tmp_path, tmp_path / "out", architecture=SIZE, tokenizer=tokenizer)
 
 
-def test_a_published_size_is_known_by_its_shapes(tmp_path):
+def test_a_published_size_is_known_by_its_shapes(tmp_path, monkeypatch):
+    monkeypatch.setattr("shoestring.models.hub.commit_of", lambda *_: None)
     names = [f"layers.{index}.mlp.fc1.weight" for index in range(12)]
     names += ["layers.6.mixer.Wqkv.weight", "layers.0.mixer.kernel.kernel.B"]
     tensors = dict.fromkeys(names, torch.zeros(1)) | {

@@ -71,16 +71,16 @@ def test_nothing_is_overwritten(llama, tmp_path):
 
 
 def test_a_failed_or_wrong_export_leaves_nothing(llama, tmp_path, monkeypatch):
-    write = export.write_weights
+    write = export.write_shards
 
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    def lossy(folder, model, tensors):
-        write(folder, model, {name: tensor for name, tensor in tensors.items() if "lm_head" not in name})
+    def lossy(folder, model, shards, count):
+        write(folder, model, [{name: tensor for name, tensor in next(shards).items() if "lm_head" not in name}], count)
 
     for writer, message in ((full_disk, "No space left"), (lossy, "another lm_head.weight")):
-        monkeypatch.setattr(export, "write_weights", writer)
+        monkeypatch.setattr(export, "write_shards", writer)
         with pytest.raises(ShoestringError, match=message):
             shoestring.export(llama, tmp_path / "out")
         assert not list(tmp_path.iterdir())

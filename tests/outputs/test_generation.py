@@ -1,6 +1,7 @@
 import io
 import re
 import sys
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, 
 
 import shoestring
 from shoestring import UserError, cli
-from shoestring.generation import speaker
+from shoestring.generation import seating, speaker
 from shoestring.generation.spelling import Spelling
 
 GREEDY = {"temperature": 0, "echo": False}
@@ -133,7 +134,7 @@ def test_an_empty_prompt_works_and_a_broken_one_is_refused(llama):
 
 
 def test_a_model_too_large_for_the_gpu_runs_unrounded_on_the_cpu(taught, lesson, monkeypatch, capsys):
-    detect, generate, dtypes = speaker.detect, LlamaForCausalLM.generate, []
+    detect, generate, dtypes = seating.detect, LlamaForCausalLM.generate, []
 
     def small_gpu(placement):
         found = detect(placement)
@@ -146,11 +147,29 @@ def test_a_model_too_large_for_the_gpu_runs_unrounded_on_the_cpu(taught, lesson,
             raise torch.OutOfMemoryError
         generate(model, ids, **options)
 
-    monkeypatch.setattr(speaker, "detect", small_gpu)
+    monkeypatch.setattr(seating, "detect", small_gpu)
     monkeypatch.setattr(LlamaForCausalLM, "generate", overflowing)
     assert shoestring.generate(taught, "Tea?", **GREEDY) == lesson[1]["content"]
     assert dtypes == [torch.float32] * 2
     assert "too large for the GPU" in capsys.readouterr().err
+
+
+def test_models_that_do_not_fit_together_take_turns(taught, lesson, monkeypatch, capsys):
+    settings = GREEDY | {"compare": True, "max_tokens": 20, "device": "cpu"}
+    together = shoestring.chat(taught, ["Tea?", "More?"], **settings)
+    detect, load, loaded = seating.detect, speaker.load_seated, weakref.WeakSet()
+
+    def alone(*arguments):
+        assert not loaded
+        loaded.add(model := load(*arguments))
+        return model
+
+    monkeypatch.setattr(speaker, "load_seated", alone)
+    room = int(1.5 * (taught / "model" / "model.safetensors").stat().st_size)
+    monkeypatch.setattr(seating, "detect", lambda placement: replace(detect(placement), host_budget_bytes=room))
+    in_turns = shoestring.chat(taught, ["Tea?", "More?"], **settings)
+    assert [(reply, reply.base) for reply in in_turns] == [(reply, reply.base) for reply in together]
+    assert "for its turn" in capsys.readouterr().err
 
 
 def test_streamed_text_keeps_spaces_and_split_characters():

@@ -31,8 +31,7 @@ def display(_replies: list[Reply], _as_json: bool = False) -> None:
 
 def _converse(speakers: Mapping[str, Speaker], echo: bool) -> Iterator[Reply]:
     is_typed = sys.stdin.isatty()
-    for speaker in speakers.values():
-        speaker.model  # noqa: B018 (loads it, before anyone types)
+    next(iter(speakers.values())).model  # noqa: B018 (loads it, before anyone types)
     if is_typed:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing and history)

@@ -1,35 +1,34 @@
 """shoestring export: a model folder that can be handed to anyone, and pushed to the Hub when asked."""
 
-import os
-import shlex
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import HfApi
 from safetensors import SafetensorError
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.core_model_loading import revert_weight_conversion
 
 from shoestring import atomic
 from shoestring.config import Config, Name
-from shoestring.config.outputs import Exporting
 from shoestring.errors import ShoestringError, UserError
 from shoestring.models import formats
-from shoestring.models.build import load_model, skeleton
+from shoestring.models.build import load_model
+from shoestring.models.deferring import Unread
 from shoestring.models.formats.files import Files
-from shoestring.models.save import Training, write_description, write_weights
+from shoestring.models.naming import as_published, blank_like
+from shoestring.models.pushing import open_repository, push
+from shoestring.models.save import Training, published_files, write_description, write_shards
 from shoestring.models.source import Source, find_model, load_tokenizer, loading, no_progress_bars
 from shoestring.optim.formats import derive_seed, draw_noise, round_to_bf16
 from shoestring.planning.plan import DTYPES
 from shoestring.report.card import model_card
-from shoestring.terminal import note, show
+from shoestring.terminal import progress_bar, show
 
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]  # an older push's would be loaded instead
+_GROUPS_AT_ONCE = 2**14  # a million values, so that rounding's temporaries stay in the cache
+
+Values = Callable[[str], Tensor]  # by a name in the model's state dict
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,14 @@ def export(model: Name | None = None, folder: Name | None = None, **settings: An
     target = Path(folder).expanduser()
     _refuse_if_used(target)
     source = find_model(config.job.model, config.model)
-    tokenizer = load_tokenizer(source)
-    if config.exporting.push:
-        _open_repository(config.exporting)  # a refusal should come before the work
+    tokenizer, repository, public = load_tokenizer(source), config.exporting.push, config.exporting.public
+    if repository:
+        open_repository(repository, public)  # a refusal should come before the work
     try:
         _write(target, source, tokenizer, config)
     except (OSError, SafetensorError) as error:
         raise ShoestringError(f"Could not write {target}: {getattr(error, 'strerror', None) or error}.") from error
-    return Export(target, _push(target, config.exporting) if config.exporting.push else None, config.exporting.format)
+    return Export(target, push(target, repository, public) if repository else None, config.exporting.format)
 
 
 def display(result: Export, _as_json: bool = False) -> None:
@@ -78,96 +77,98 @@ def _write(target: Path, source: Source, tokenizer: PreTrainedTokenizerBase, con
     dtype = DTYPES.get(config.exporting.dtype, stored)
     # Many tokenizers know a few tokens that their model lacks, and new rows would change its predictions.
     vocabulary = len(tokenizer) if config.model.add_tokens or config.model.tokenizer else 0
-    model = load_model(source, stored if dtype == stored else torch.float32, vocabulary, config.job.seed)
-    if dtype not in (stored, torch.float32):
-        _round_weights(model, dtype, config.job.seed)
-    training = Training.read(source.name)
+    unread: Unread = {}
+    model = load_model(source, stored if dtype == stored else torch.float32, vocabulary, config.job.seed, unread)
+    narrower = None if dtype in (stored, torch.float32) else dtype
+    value_of, training = _values(model, unread, narrower, config.job.seed), Training.of(source)
     if training and Path(training.base_model).is_absolute():  # a local path is nobody else's business
         training = replace(training, base_model="")
     with atomic.new_folder(target.resolve()) as folder:
         write_description(folder, model, tokenizer, dtype, training)
         if config.exporting.format != "hf":
-            _write_torch_files(folder, config.exporting.format, model)
+            _write_torch_files(folder, config.exporting.format, model, value_of)
         else:
-            write_weights(folder, model, model.state_dict())
+            _write_safetensors(folder, model, value_of)
             card = model_card(config.exporting.push or target.resolve().name, model, tokenizer, dtype, training)
             (folder / "README.md").write_text(card, encoding="utf-8")
-            for path in folder.glob("*.safetensors"):  # they are created readable by their owner alone
-                shutil.copymode(folder / "README.md", path)
-            if difference := _difference(folder, model, tokenizer, config.model.trust_remote_code):
+            if difference := _difference(folder, model, value_of, tokenizer, config.model.trust_remote_code):
                 raise ShoestringError(f"transformers loads the export with another {difference}, so it was not kept.")
         _refuse_if_used(target)
 
 
-def _write_torch_files(folder: Path, form: formats.Format, model: PreTrainedModel) -> None:
-    blank = skeleton(model.config)
-    tensors = revert_weight_conversion(blank, model.state_dict())
+def _values(model: PreTrainedModel, unread: Unread, narrower: torch.dtype | None, seed: int) -> Values:
+    """Each is read and rounded when it is asked for and then let go, so the model need not fit in RAM."""
+    tensors = model.state_dict(keep_vars=True)
+    first_names = {weight: name for name, weight in model.named_parameters()}
+    stay_wide = set(model._keep_in_fp32_modules_strict or ())
+
+    def value_of(name: str) -> Tensor:
+        if not isinstance(tensor := tensors[name], nn.Parameter):
+            return tensor
+        name = first_names[tensor]  # tied weights are rounded alike
+        value = unread[name]() if name in unread else tensor.detach()
+        return _rounded(name, value, narrower, seed) if narrower and stay_wide.isdisjoint(name.split(".")) else value
+
+    return value_of
+
+
+def _rounded(name: str, value: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Rounding to nearest would undo the many updates that are smaller than the type's spacing."""
+    groups, places = draw_noise(value.shape, derive_seed(seed, "export", name), value.device)
+    result, round_to = torch.empty(value.shape, dtype=dtype), round_to_bf16 if dtype == torch.bfloat16 else _to_fp16
+    tables = (each.reshape(len(groups), -1).split(_GROUPS_AT_ONCE) for each in (value, groups, result))
+    for piece, noise, rounded in zip(*tables, strict=True):
+        rounded.copy_(round_to(piece.float(), noise ^ places))
+    if dtype == torch.float16 and not torch.stack(result.aminmax()).isfinite().all():
+        raise UserError(f"{name} holds values that fp16 cannot. Choose another --dtype.")
+    return result
+
+
+def _to_fp16(value: Tensor, noise: Tensor) -> Tensor:
+    nearest = value.half()
+    error = value - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.half()))
+    return other.where((noise & 0xFFFF) < 2**16 * error / (other.float() - nearest), nearest)
+
+
+def _write_safetensors(folder: Path, model: PreTrainedModel, value_of: Values) -> None:
+    untied = dict(model.named_parameters()) | dict(model.named_buffers())
+    files = published_files({name: tensor for name, tensor in model.state_dict().items() if name in untied})
+    with progress_bar("Writing", len(files)) as advance:
+
+        def shard(names: list[str]) -> dict[str, Tensor]:
+            advance(1)
+            return {name: value_of(name) for name in names}
+
+        write_shards(folder, model, map(shard, files), len(files))
+
+
+def _write_torch_files(folder: Path, form: formats.Format, model: PreTrainedModel, value_of: Values) -> None:
+    blank = blank_like(model)
+    tensors = as_published(blank, {name: value_of(name) for name in model.state_dict()})
     formats.write(folder, form, blank, tensors)
     again = formats.read(Files(folder), blank)
     for name, tensor in tensors.items():
-        if name not in again or not torch.equal(again[name][...], tensor):
+        if name not in again or not torch.equal(again[name].read(), tensor):
             raise ShoestringError(f"The export reads back with another {name}, so it was not kept.")
 
 
-def _round_weights(model: PreTrainedModel, dtype: torch.dtype, seed: int) -> None:
-    """Rounding to nearest would undo the many updates that are smaller than the type's spacing."""
-    for name, weight in model.named_parameters():
-        if set(name.split(".")) & set(model._keep_in_fp32_modules_strict or ()):
-            continue
-        noise = torch.bitwise_xor(*draw_noise(weight.shape, derive_seed(seed, "export", name), weight.device))
-        value, noise = weight.data.float(), noise.view(weight.shape)
-        if dtype == torch.bfloat16:
-            weight.data = round_to_bf16(value, noise).bfloat16()
-            continue
-        if not (nearest := value.half()).isfinite().all():
-            raise UserError(f"{name} holds values that fp16 cannot. Choose another --dtype.")
-        error = value - nearest
-        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error.half()))
-        weight.data = other.where((noise & 0xFFFF) < 2**16 * error / (other.float() - nearest), nearest)
-
-
 def _difference(
-    folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool
+    folder: Path, model: PreTrainedModel, value_of: Values, tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool
 ) -> str | None:
     """The first thing that does not come back as it was written."""
     with loading("export", str(folder)), no_progress_bars():
-        again = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        again = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trust_remote_code, use_kernels=False)
         tokenizer_again = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    tensors = again.state_dict()
-    for name, tensor in model.state_dict().items():
-        if name not in tensors or not torch.equal(tensors[name], tensor.to(tensors[name].dtype)):
-            return name
+    tensors, names = again.state_dict(), list(model.state_dict())
+    with progress_bar("Checking", len(names)) as advance:
+        for name in names:
+            if name not in tensors or not torch.equal(tensors[name], value_of(name).to(tensors[name].dtype)):
+                return name
+            advance(1)
     same = {
         "vocabulary": tokenizer_again.get_vocab() == tokenizer.get_vocab(),
         "chat template": tokenizer_again.chat_template == tokenizer.chat_template,
         "stop token": again.generation_config.eos_token_id == model.generation_config.eos_token_id,
     }
     return next((what for what, is_same in same.items() if not is_same), None)
-
-
-def _open_repository(exporting: Exporting) -> str:
-    """Creates it if need be, and returns its full name."""
-    with _hub_errors(UserError, f"Cannot push to {exporting.push}", "Check the name, and log in with: hf auth login"):
-        name = HfApi().create_repo(str(exporting.push), private=not exporting.public, exist_ok=True).repo_id
-        is_private = HfApi().model_info(name).private
-    if not (is_private or exporting.public):
-        raise UserError(f"{name} exists and is public. Add --public to publish the model there, or name another.")
-    return name
-
-
-def _push(folder: Path, exporting: Exporting) -> str:
-    name, api = _open_repository(exporting), HfApi()
-    retry = f"The folder is whole. Try again with: {shlex.join(['hf', 'upload', name, os.fspath(folder)])}"
-    with _hub_errors(ShoestringError, f"Could not push to {name}", retry):
-        api.upload_folder(repo_id=name, folder_path=folder, delete_patterns=_WEIGHT_FILES)
-        if exporting.public and api.model_info(name).private:
-            note(f"{name} was private already, and stays so until you change that in its settings.")
-    return f"{api.endpoint}/{name}"
-
-
-@contextmanager
-def _hub_errors(kind: type[ShoestringError], what: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the Hub's client, its HTTP library and its storage each have their own
-        raise kind(f"{what}: {str(error).strip().partition(chr(10))[0].rstrip('.')}. {remedy}") from error

@@ -44,12 +44,11 @@ class Draft:
         self._spelling, self._text = Spelling(tokenizer, tuple(prompt[-4:])), ""
         self.tokens = list(prompt)
 
-    def __call__(self, _ids: Tensor, logits: Tensor) -> Tensor:
-        scores = logits[:, : self._vocabulary].float().cpu().clone()  # rows past it are padding, and spell nothing
+    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
+        scores = logits[:, : self._vocabulary].float().clone()  # rows past it are padding, and spell nothing
         if not scores.max().isfinite():
             raise ShoestringError("The model's scores are not finite. Try --compute fp32, or check its weights.")
-        penalize = RepetitionPenaltyLogitsProcessor(self._sampling.repetition_penalty)
-        scores = penalize(torch.tensor([self.tokens]), scores)
+        scores = RepetitionPenaltyLogitsProcessor(self._sampling.repetition_penalty)(ids, scores)
         while (token := self._draw(scores)) not in self._stop_tokens:
             piece, spelling = self._spelling.add(token)
             if not self._banned.search(self._text + (piece or spelling.rest())):
@@ -73,9 +72,12 @@ class Draft:
         if sampling.temperature == 0:
             return int(scores.argmax())
         scores = (scores - scores.max()).double() / sampling.temperature
-        scores = TopKLogitsWarper(sampling.top_k or self._vocabulary)(None, scores)
-        scores = TopPLogitsWarper(sampling.top_p)(None, scores)
-        return int(torch.multinomial(scores.softmax(-1), 1, generator=self._generator))
+        if sampling.top_k:
+            scores = TopKLogitsWarper(sampling.top_k)(None, scores)
+        shares = TopPLogitsWarper(sampling.top_p)(None, scores).softmax(-1)[0]
+        # Only the few that are left go to the CPU, where the generator is.
+        (kept,) = shares.nonzero(as_tuple=True)
+        return int(kept[int(torch.multinomial(shares[kept].cpu(), 1, generator=self._generator))])
 
 
 def _any_word(words: Sequence[str]) -> re.Pattern[str]:

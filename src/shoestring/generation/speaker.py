@@ -1,5 +1,6 @@
 """A model that answers prompts in the format that it was trained in."""
 
+import gc
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -14,21 +15,17 @@ from shoestring.data.records import BadRecord, Conversation, Message, check_char
 from shoestring.data.tokens import Encoder
 from shoestring.errors import UserError
 from shoestring.generation.reply import Draft, Reply
-from shoestring.models.build import load_model, skeleton
+from shoestring.generation.seating import choose_seat, load_seated
 from shoestring.models.save import Training, teach_stop_tokens
 from shoestring.models.source import Source, find_model, load_tokenizer
-from shoestring.planning.hardware import detect
-from shoestring.planning.plan import DTYPES
-from shoestring.terminal import note, size
-
-_GPU_HEADROOM = 1.15  # over the weights, for the cache and the activations
+from shoestring.terminal import note
 
 
 class Speaker:
     def __init__(self, source: Source, config: Config, is_chat: bool | None = None) -> None:
         """The weights load at the first reply, so that every mistake is found before the wait."""
         self._source, self._config, self._sampling = source, config, config.sampling
-        self.tokenizer, self.training = load_tokenizer(source), Training.read(source.name)
+        self.tokenizer, self.training = load_tokenizer(source), Training.of(source)
         usual = self.training.format if self.training else "chat" if self.tokenizer.chat_template else "text"
         self.is_chat = self._sampling.prompt_format.replace("auto", usual) == "chat" if is_chat is None else is_chat
         if self._sampling.system and not self.is_chat:
@@ -36,6 +33,8 @@ class Speaker:
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
         self._generator = torch.Generator().manual_seed(config.job.seed)
         self.turns: list[Message] = []
+        self.seat = choose_seat(source, config)
+        self.rival: Speaker | None = None  # one that needs the same memory
 
     def reply(self, prompt: str, show: Callable[[str], None]) -> Reply:
         """Shows the text as it comes. In a chat, the prompt and the reply join `turns`."""
@@ -57,13 +56,15 @@ class Speaker:
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        dtype, device = self._numbers_and_device()
-        model = load_model(self._source, dtype, self._vocabulary, self._config.job.seed).eval()
+        if self.rival:
+            vars(self.rival).pop("model", None)
+            gc.collect()
+        model = load_seated(self._source, self.seat, self._vocabulary, self._config.job.seed)
         teach_stop_tokens(model, [self.tokenizer.eos_token_id, *self._end_of_turn()])
         # The sampling settings that a model comes with would apply on top of the user's.
         stop_tokens = model.generation_config.eos_token_id
         model.generation_config = GenerationConfig(eos_token_id=stop_tokens, pad_token_id=stop_tokens[0])
-        return model.to(device)
+        return model
 
     def _fitted(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
         """The newest turns that leave room for a reply, and their tokens."""
@@ -101,28 +102,6 @@ class Speaker:
             return [token for token in encoder.ids(text[: replies[-1][1]])[-1:] if token in encoder.added.values()]
         return []
 
-    def _numbers_and_device(self) -> tuple[torch.dtype, str]:
-        """Unless asked, no weight is rounded. Half precision is widened where the device would only emulate it."""
-        hardware, source = detect(self._config.placement), self._source
-        if self._config.numbers.compute == "fp8":
-            raise UserError("--compute fp8 is for training. Use bf16 here.")
-        asked = DTYPES.get(self._config.numbers.compute)
-        dtype = asked or source.config.dtype or torch.float32
-        parameters = skeleton(source.config).num_parameters()
-        weight_bytes = parameters * dtype.itemsize
-        if weight_bytes > hardware.host_budget_bytes:
-            remedy = " --compute bf16 would halve that." if dtype == torch.float32 else ""
-            free = size(hardware.host_budget_bytes)
-            raise UserError(f"{source.name} needs {size(weight_bytes)} of RAM, and {free} is free.{remedy}")
-        if hardware.device == "cuda":
-            if weight_bytes * _GPU_HEADROOM < hardware.gpu_budget_bytes:
-                return dtype, "cuda"
-            note(f"{source.name} is too large for the GPU, so it runs on the CPU.")
-            hardware = detect(self._config.placement.model_copy(update={"device": "cpu"}))
-        is_native = dtype == torch.bfloat16 and hardware.has_bf16
-        has_room = parameters * torch.float32.itemsize < hardware.host_budget_bytes / 2
-        return dtype if asked or is_native or not has_room else torch.float32, "cpu"
-
 
 def find_speakers(config: Config) -> dict[str, Speaker]:
     """The model, after its base if the two are to be compared."""
@@ -137,6 +116,9 @@ def find_speakers(config: Config) -> dict[str, Speaker]:
     kept = config.model.model_dump(include={"tokenizer", "trust_remote_code"})
     base = Speaker(find_model(name, type(config.model)(revision=revision, **kept)), config, tuned.is_chat)
     base.tokenizer.chat_template = base.tokenizer.chat_template or tuned.tokenizer.chat_template
+    if not base.seat.fits_beside(tuned.seat):
+        note("The two models do not fit in memory together, so each is loaded for its turn.")
+        base.rival, tuned.rival = tuned, base
     return {"base": base, "tuned": tuned}
 
 

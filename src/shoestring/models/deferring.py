@@ -1,42 +1,90 @@
-"""Loading a model with its blocks' weights left on the disk, to be read one by one as each is put in its place."""
+"""Loading a model with its blocks' weights left on the disk, to be read one by one as each is put in its place.
+
+transformers renames, casts, stacks and splits a checkpoint's tensors as it loads them. It is given tensors that only
+note what is done to them, and each weight then knows how it is made from the files.
+"""
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
+from torch import Tensor, nn
 
-Unread = dict[str, Callable[[], Tensor]]
+Reader = Callable[[], Tensor]
+Unread = dict[str, Reader]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file. transformers reads one by indexing it."""
+
+    read: Reader
+    like: Tensor | None = None  # its shape and type, where the file tells them without being read
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read()[index]
+
+
+class _Deferred(Tensor):
+    """Raises RuntimeError at an operation that needs its values or would change them."""
+
+    read: Reader
+
+    def __new__(cls, like: Tensor, read: Reader) -> Self:
+        made = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype)
+        made.read = read
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def call(value_of: Callable[[Any], Tensor], **changes: Any) -> Any:
+            def swapped(item: Any) -> Any:
+                if isinstance(item, list | tuple):
+                    return [swapped(inner) for inner in item]
+                return value_of(item) if isinstance(item, Tensor) else item
+
+            options = {name: changes.get(name, swapped(item)) for name, item in (kwargs or {}).items()}
+            return func(*swapped(args), **options)
+
+        def result() -> Any:
+            return call(lambda tensor: tensor.read() if isinstance(tensor, cls) else tensor)
+
+        if func.__name__.partition(".")[0].endswith("_"):
+            raise RuntimeError(f"{func} works in place.")
+        like = call(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"), device="meta")
+        if isinstance(like, Tensor):
+            return cls(like, result)
+        return [cls(part, lambda index=index: result()[index]) for index, part in enumerate(like)]  # type: ignore[misc]
 
 
 def is_in_a_block(name: str) -> bool:
     return bool(re.search(r"\.\d+\.", f".{name}"))
 
 
-class Deferral:
-    """Gives transformers a stand-in for each such tensor: one value, repeated. It is found again by its address."""
-
-    def __init__(self, tensors: Mapping[str, Any], blank: PreTrainedModel, dtype: torch.dtype) -> None:
-        shapes = {name: weight.shape for name, weight in blank.named_parameters()}
-        self.tensors, self._stored = dict(tensors), {}
-        for name, stored in tensors.items():
-            shape = shapes.get(name) or shapes.get(f"{blank.base_model_prefix}.{name}")
-            stored_shape = stored.get_shape() if hasattr(stored, "get_shape") else getattr(stored, "shape", None)
-            if is_in_a_block(name) and shape and list(shape) == list(stored_shape or ()):
-                self.tensors[name] = torch.zeros((), dtype=dtype).expand(shape)
-                self._stored[self.tensors[name].data_ptr()] = stored
-
-    def unread(self, model: PreTrainedModel) -> Unread | None:
-        """None if transformers has copied or converted a stand-in, which leaves zeros where a weight belongs."""
-        found = {name: weight for name, weight in model.named_parameters() if weight.data_ptr() in self._stored}
-        if len(found) != len(self._stored) or any(
-            any(weight.stride()) for weight in found.values() if weight.numel() > 1
-        ):
-            return None
-        return {name: _reader(self._stored[weight.data_ptr()], weight.dtype) for name, weight in found.items()}
+def deferred(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: _Deferred(tensor.like, tensor.read)
+        if is_in_a_block(name) and isinstance(tensor, Stored) and tensor.like is not None
+        else tensor
+        for name, tensor in tensors.items()
+    }
 
 
-def _reader(stored: Any, dtype: torch.dtype) -> Callable[[], Tensor]:
-    return lambda: stored[...].to(dtype)
+def take_readers(model: nn.Module) -> dict[nn.Parameter, Reader]:
+    """Each deferred weight becomes a plain one that takes no memory: one value, repeated. Buffers are read now."""
+    stand_ins: dict[Tensor, nn.Parameter] = {}
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if isinstance(buffer, _Deferred):
+                setattr(module, name, buffer.read())
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if isinstance(weight, _Deferred):
+                blank = nn.Parameter(torch.zeros((), dtype=weight.dtype).expand(weight.shape), weight.requires_grad)
+                setattr(module, name, stand_ins.setdefault(weight, blank))
+    return {stand_in: _contiguous(weight) for weight, stand_in in stand_ins.items()}
+
+
+def _contiguous(weight: Any) -> Reader:
+    return lambda: weight.read().contiguous()

@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
@@ -13,10 +14,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from shoestring.errors import ShoestringError
-from shoestring.models.build import skeleton
+from shoestring.models import hub
+from shoestring.models.naming import as_published, blank_like
+from shoestring.models.source import Source
 
 SHARD_BYTES = 2**30  # a shard may be copied once on its way to the disk
 INDEX_FILE = "model.safetensors.index.json"
@@ -34,9 +37,11 @@ class Training:
     eval_loss: float | None
 
     @classmethod
-    def read(cls, folder: str | Path) -> Self | None:
-        path = Path(folder, _TRAINING_FILE)
-        return cls(**json.loads(path.read_bytes())) if path.is_file() else None
+    def of(cls, source: Source) -> Self | None:
+        with suppress(OSError):  # offline, and not in the cache
+            if path := hub.fetch(source.name, source.revision, _TRAINING_FILE):
+                return cls(**json.loads(path.read_bytes()))
+        return None
 
 
 def teach_stop_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
@@ -56,17 +61,16 @@ def write_description(
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = config.get_text_config().dtype = dtype
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        part.name_or_path = ""  # transformers leaves out only the outermost config's, and it may be a local path
+    if model.is_remote_code():  # nothing could load the folder without it
+        custom_object_save(model, folder, config)
     config.save_pretrained(folder)
     # `save_pretrained` would refuse sampling settings that many published models have.
     model.generation_config.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
     if training:
         (folder / _TRAINING_FILE).write_text(json.dumps(asdict(training), indent=2))
-
-
-def write_weights(folder: Path, model: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
-    files = published_files(without_ties(tensors))
-    write_shards(folder, model, ({name: tensors[name] for name in names} for names in files), len(files))
 
 
 def published_files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
@@ -77,13 +81,14 @@ def published_files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
 
 def write_shards(folder: Path, model: PreTrainedModel, shards: Iterable[Mapping[str, Tensor]], count: int) -> None:
     """Under the names and in the shapes that the model's family is published in."""
-    blank = skeleton(model.config)  # unlike a loaded model, it does not remember the names that it came with
+    blank = blank_like(model)
     index: dict[str, str] = {}
     total_bytes = 0
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
-        published = revert_weight_conversion(blank, {key: tensor.cpu() for key, tensor in shard.items()})
+        published = as_published(blank, {key: tensor.cpu() for key, tensor in shard.items()})
         save_file({key: tensor.contiguous() for key, tensor in published.items()}, folder / name, {"format": "pt"})
+        (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it readable by its owner alone
         index |= dict.fromkeys(published, name)
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
     if count > 1:
@@ -94,14 +99,6 @@ def write_index(folder: Path, files: Mapping[str, str], total_bytes: int) -> Non
     (folder / INDEX_FILE).write_text(
         json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2)
     )
-
-
-def without_ties(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Each tensor under its first name only."""
-    first: dict[tuple[object, ...], str] = {}
-    for name, tensor in tensors.items():
-        first.setdefault((tensor.device, tensor.data_ptr() or name, tensor.shape), name)
-    return {name: tensors[name] for name in first.values()}
 
 
 def in_shards(groups: Iterable[Mapping[str, Tensor]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:

@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError, RevisionResolutionError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
 from shoestring.config.sections import ModelSettings
 from shoestring.errors import UserError
+from shoestring.models import hub
 from shoestring.models.chunked.config import as_asked, join
 from shoestring.models.formats import format_of
 from shoestring.models.formats.files import ARCHIVE_ENDINGS, Files
 from shoestring.models.h3 import config as h3
 from shoestring.models.h3 import published
 from shoestring.run_folder import MANIFEST, RunFolder
+
+_NOT_SERVED = (OSError, HFValidationError, RevisionResolutionError)
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,12 @@ class Source:
         return limit if limit and limit > 0 else None
 
 
-def find_model(name: str | None, settings: ModelSettings) -> Source:
+def find_model(name: str | None, settings: ModelSettings, guide_revision: str | None = None) -> Source:
     source = _find_one(name, settings)
     if not settings.guide:
         return replace(source, config=as_asked(source.config, settings, Path(str(name), MANIFEST).is_file()))
     shared = settings.model_dump(include={"from_scratch", "add_tokens", "trust_remote_code"})
-    guide = _find_one(settings.guide, ModelSettings(**shared))
+    guide = _find_one(settings.guide, ModelSettings(**shared, revision=guide_revision))
     config = join(source.config, guide.config, settings)
     if load_tokenizer(source).get_vocab() != load_tokenizer(guide).get_vocab():
         raise UserError(f"{name} and {settings.guide} have different tokenizers. Name a --guide of the same family.")
@@ -61,25 +63,26 @@ def _find_one(name: str | None, settings: ModelSettings) -> Source:
     _refuse_tensorflow(name)
     files, h3_file, is_local = _torch_files(Path(name)), published.file_of(name), Path(name).exists()
     base = _folder_or_id(settings.architecture) if settings.architecture else None
-    if h3_file or (not is_local and h3.named(name)):
-        return _find_h3(Source(name, None, settings, settings.revision, h3_file=h3_file), base)
+    if not is_local and h3.named(name):
+        return _find_h3(Source(name, None, settings), base)
+    with loading("model", name):
+        commit = hub.commit_of(name, settings.revision)
+    if h3_file:
+        return _find_h3(Source(name, None, settings, commit, h3_file=h3_file), base)
     home = str(files.folder) if files else name
     if files and not files.has("config.json"):
         if not base:
             raise UserError(f"{name} has no config. Name its base model, as in --architecture EleutherAI/gpt-j-6b.")
         home = base
-    source = Source(name, _read_config(base or home, settings, not base), settings, home=home, files=files)
-    if is_local:
-        return source
-    with loading("model", name):
-        return replace(source, revision=Path(cached_file(name, "config.json", revision=settings.revision)).parent.name)
+    config = _read_config(base, settings) if base else _read_config(home, settings, commit)
+    return Source(name, config, settings, commit, home=home, files=files)
 
 
-def _read_config(origin: str, settings: ModelSettings, is_the_model: bool) -> PreTrainedConfig:
+def _read_config(origin: str, settings: ModelSettings, commit: str | None = None) -> PreTrainedConfig:
     if not Path(origin).exists() and (config := h3.named(origin)):
         return config
     with loading("model", origin):
-        config = AutoConfig.from_pretrained(origin, **_hub_options(settings, is_the_model))
+        config = AutoConfig.from_pretrained(origin, **_hub_options(settings, commit))
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise UserError(f"{origin} is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
@@ -93,7 +96,7 @@ def _find_h3(source: Source, base: str | None) -> Source:
     if not (source.h3_file or settings.from_scratch):
         raise UserError(f"{name} is only a size. Add --from-scratch, or name a checkpoint such as danfu09/H3-125M.")
     if base or not Path(name).exists():
-        config = _read_config(base or name.lower().removeprefix(published.HUB_OWNER), settings, False)
+        config = _read_config(base or name.lower().removeprefix(published.HUB_OWNER), settings)
     else:
         config = published.config_of(published.read(Path(str(source.h3_file))), name)
     if settings.tokenizer:
@@ -129,7 +132,9 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     settings = source.settings
     origin = _folder_or_id(settings.tokenizer) if settings.tokenizer else source.home or h3.TOKENIZER
     with loading("tokenizer", origin):
-        tokenizer = AutoTokenizer.from_pretrained(origin, **_hub_options(settings, origin == source.name))
+        tokenizer = AutoTokenizer.from_pretrained(
+            origin, **_hub_options(settings, source.revision if origin == source.name else None)
+        )
     # Given a folder with no tokenizer files, transformers returns one that knows only its special tokens.
     if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
         raise UserError(f"{origin} has no tokenizer. Name one with --tokenizer.")
@@ -137,8 +142,8 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _hub_options(settings: ModelSettings, is_the_model: bool) -> dict[str, Any]:
-    return {"revision": settings.revision if is_the_model else None, "trust_remote_code": settings.trust_remote_code}
+def _hub_options(settings: ModelSettings, commit: str | None) -> dict[str, Any]:
+    return {"revision": commit, "trust_remote_code": settings.trust_remote_code}
 
 
 @contextmanager
@@ -148,7 +153,7 @@ def loading(what: str, origin: str) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RevisionResolutionError) as error:
         raise UserError(f"Cannot load the {what} {origin}: {_reason(error, what, origin)}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -166,11 +171,13 @@ def no_progress_bars() -> Iterator[None]:
 
 
 def _reason(error: Exception, what: str, origin: str) -> str:
-    if isinstance(error.__cause__, GatedRepoError):
+    if isinstance(error.__cause__ or error, GatedRepoError):
         return "it is gated. Accept its terms on huggingface.co, then run: hf auth login"
+    if isinstance(error, RevisionNotFoundError):
+        return "it has no branch, tag or commit of that name. Check --revision."
     if "trust_remote_code" in str(error):
         return "it needs Python code of its own. Add --trust-remote-code if you trust its authors."
-    if what == "model" and not Path(origin).exists() and isinstance(error, OSError):
+    if what == "model" and not Path(origin).exists() and isinstance(error, _NOT_SERVED):
         return (
             "there is no such folder, and the Hub did not serve it. Check the name and the connection; "
             "for a private model run: hf auth login"

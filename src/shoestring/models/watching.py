@@ -45,5 +45,5 @@ def watching_attention(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> I
         if model.config._attn_implementation == "flex_attention":  # it is compiled, so nothing can look into it
             undo.callback(model.set_attn_implementation, "flex_attention")
             model.set_attn_implementation("sdpa")
-        with watcher:
+        with torch.compiler.set_stance("force_eager"), watcher:  # nor into a compiled block
             yield watcher.weights

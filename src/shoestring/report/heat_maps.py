@@ -92,7 +92,8 @@ def _halves(engine: Engine, tokenizer: Any, ids: list[int]) -> Iterator[tuple[st
     """The blocks of the model, or of each half of a chunked one, with a label for each of their first inputs."""
 
     def label(tokens: list[int]) -> str:
-        return inert(tokenizer.decode(tokens).replace("\n", "↵"))[:_LABEL_CHARACTERS]
+        text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return inert(text.replace("\n", "↵"))[:_LABEL_CHARACTERS]
 
     model, tokens = engine.stack.model, [label([token]) for token in ids[:_SHOWN_TOKENS]]
     blocks = block_modules(model, engine.stack.anatomy.blocks)

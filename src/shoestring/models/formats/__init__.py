@@ -3,17 +3,19 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Literal
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from shoestring.errors import UserError
-from shoestring.models.formats.files import Files, LazyFile, LazyTensor
+from shoestring.models.deferring import Stored
+from shoestring.models.formats.files import Files, LazyFile
 from shoestring.models.layout import block_modules, find_blocks
+from shoestring.models.naming import as_published
 
 Format = Literal["split", "layers"]
 _INDEX, _EMBEDDINGS, _HEAD = "m.pt", "pytorch_embs.pt", "pytorch_lm_head.pt"
@@ -27,13 +29,13 @@ def format_of(files: Files) -> Format | None:
     return "split" if files.has(_INDEX) else "layers" if files.has(_EMBEDDINGS) else None
 
 
-def read(files: Files, blank: PreTrainedModel) -> dict[str, LazyTensor]:
+def read(files: Files, blank: PreTrainedModel) -> dict[str, Stored]:
     """The tensors under the names that the family of `blank`, a model with no values, is published in."""
-    known = revert_weight_conversion(blank, blank.state_dict()).keys()
+    known = as_published(blank, blank.state_dict()).keys()
     if format_of(files) == "split":
         # Only the base name counts: the rest is a path on the machine that wrote it.
-        index = files.load_dict(_INDEX).items()
-        tensors = {key: LazyTensor(LazyFile(files, PureWindowsPath(str(path)).name), None) for key, path in index}
+        index = {key: PureWindowsPath(str(path)).name for key, path in files.load_dict(_INDEX).items()}
+        tensors = {key: Stored(partial(LazyFile(files, name).take, None)) for key, name in index.items()}
     else:
         blocks, tensors = find_blocks(blank) or "", {}
         prefixes = {f"pytorch_{index}.pt": f"{blocks}.{index}." for index in range(len(block_modules(blank, blocks)))}
@@ -42,7 +44,7 @@ def read(files: Files, blank: PreTrainedModel) -> dict[str, LazyTensor]:
         for name, prefix in (prefixes | dict.fromkeys((_EMBEDDINGS, _HEAD), _parent(blocks))).items():
             file = LazyFile(files, name)
             for key in files.load_dict(name, "meta"):
-                tensors[key if key in known else prefix + key] = LazyTensor(file, key)
+                tensors[key if key in known else prefix + key] = Stored(partial(file.take, key))
     for old, new in _OLD_GPTJ_NAMES.items() if blank.config.model_type == "gptj" else ():
         tensors = {key.replace(old, new): tensor for key, tensor in tensors.items()}
     return {key: tensor for key, tensor in tensors.items() if key in known or not _BUFFER.search(key)}

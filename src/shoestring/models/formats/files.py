@@ -6,7 +6,6 @@ import tarfile
 import weakref
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from tempfile import mkdtemp
 from threading import Lock
@@ -98,6 +97,7 @@ class LazyFile:
         self._held: dict[str | None, Any] = {}
 
     def take(self, key: str | None) -> Tensor:
+        """With no key, the file is one bare tensor."""
         with self._lock:  # transformers loads in threads
             if key not in self._held:
                 content = self._files.load(self._name)
@@ -106,14 +106,3 @@ class LazyFile:
         if not isinstance(tensor, Tensor):
             raise UserError(f"{self._files.path / self._name} holds a {type(tensor).__name__} where a tensor belongs.")
         return tensor.detach()
-
-
-@dataclass(frozen=True)
-class LazyTensor:
-    """Like a slice of safetensors, it is read by indexing."""
-
-    file: LazyFile
-    key: str | None  # none where the file is one bare tensor
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.file.take(self.key)[index]

@@ -1,0 +1,30 @@
+"""A model's files, in a local folder or at one commit of a Hub repository."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, resolve_revision, try_to_load_from_cache
+from huggingface_hub.errors import RemoteEntryNotFoundError
+
+
+def commit_of(name: str, revision: str | None) -> str | None:
+    """What a branch or tag stands for now, or did when the Hub was last in reach. A local path has none."""
+    return None if Path(name).exists() else resolve_revision(name, revision=revision).resolved
+
+
+def fetch(name: str, commit: str | None, *files: str) -> Path | None:
+    """The first of these files that the model has. A download that fails is an error, not a missing file."""
+    if Path(name).exists():
+        return next((Path(name, file) for file in files if Path(name, file).is_file()), None)
+    # The cache is asked for all of them first, since offline nothing can say that an earlier one does not exist.
+    cached = {file: try_to_load_from_cache(name, file, revision=commit) for file in files}
+    if found := [path for path in cached.values() if isinstance(path, str)]:
+        return Path(found[0])
+    for file in files:
+        try:
+            if cached[file] is None:  # otherwise it is known to be missing
+                return Path(hf_hub_download(name, file, revision=commit))
+        except RemoteEntryNotFoundError:
+            continue
+        except Exception as error:  # the Hub's client, its HTTP library and its storage each have their own
+            raise OSError(f"{file} did not download: {error}") from error
+    return None
