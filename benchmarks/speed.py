@@ -5,7 +5,8 @@
     python benchmarks/speed.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.json --peers trainer
 
 A shape has random weights and learns one batch of random tokens: speed is the median step after two of warm-up, and
-the loss is the last step's. Real data is one epoch: speed and loss are over all its steps. Other flags go to shoestring.
+the loss is the last step's. Real data is one epoch: speed and loss are over all its steps.
+Other flags go to shoestring.
 """
 
 import argparse

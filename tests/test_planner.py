@@ -13,6 +13,7 @@ from shoestring.config.sections import Placement
 from shoestring.engine.engine import Engine
 from shoestring.planning import hardware
 from shoestring.planning.cost import memory
+from shoestring.planning.plan import spread
 from shoestring.planning.planner import fits, make_plan
 from shoestring.run import replanning
 
@@ -81,6 +82,15 @@ def test_memory_to_spare_goes_to_resident_state_and_less_recomputation(configs):
     assert small.fits and small.plan.parked_weights
     assert card.plan.parked_states and not card.plan.parked_weights
     assert not (large.plan.parked_states or large.plan.parked_inputs or large.plan.recomputed_blocks)
+
+
+def test_every_block_parks_its_share_and_the_embedding_last():
+    blocks = [{f"{block}.small": 1, f"{block}.large": 5, f"{block}.middle": 4} for block in range(3)]
+    units = [{"embedding": 10}, *blocks, {}]
+    assert [sorted(spread(units, count)) for count in (0, 1)] == [[], ["0.large", "1.large"]]
+    assert spread(units, 2) == {"0.large", "1.large", "2.large", "0.middle", "1.middle"}
+    assert spread(units, 3) == {name for block in blocks for name in block}
+    assert spread(units, 4) == spread(units, 5) == spread(units, 3) | {"embedding"}
 
 
 def test_a_refusal_names_the_shortfall_and_a_remedy_that_works(configs):

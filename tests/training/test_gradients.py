@@ -11,6 +11,7 @@ from runs import ON_GPU, adamw, assert_matches, assert_same, column, examples_by
 from tiny import save_tiny_model
 
 import shoestring
+from shoestring.engine import engine, kernels
 from shoestring.run import setup
 
 DROPOUT = {"resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.5}
@@ -198,4 +199,33 @@ def test_compiled_blocks_loss_and_update_match_the_oracle(tmp_path):
     graphs.clear()
     run = train(model, data, tmp_path / "run", compile="on", offload="host", recompute="on", micro_batch=2)
     assert_matches(run, oracle.train(model, examples_by_step(model, data), adamw))
-    assert 3 <= graphs["unique_graphs"] <= 3 + ON_GPU * 3  # all blocks share one; flex attention adds its masks
+    assert 3 <= graphs["unique_graphs"] <= 3 + ON_GPU * 8  # all blocks share one; a GPU has three for each kind of unit
+
+
+def test_a_unit_updated_in_one_graph_matches_the_oracle(llama, chats, tmp_path, monkeypatch):
+    """As on a GPU. The graphs are traced whole, but no code is generated."""
+    compile, graphs = torch.compile, []
+
+    def tracing(function, dynamic):
+        return compile(
+            function, dynamic=dynamic, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        )
+
+    monkeypatch.setattr(torch, "compile", tracing)
+    monkeypatch.setattr(
+        engine,
+        "Kernels",
+        lambda plan, *more: kernels.Kernels(replace(plan, device="cuda", compiles_update=True), *more),
+    )
+    torch.compiler.reset()
+    run = train(llama, chats, tmp_path / "run", schedule="linear", clip=0.1, weight_decay=0.1, offload="host")
+    torch.compiler.reset()
+    expected = oracle.train(
+        llama,
+        examples_by_step(llama, chats),
+        lambda model: adamw(model, weight_decay=0.1),
+        clip=0.1,
+        make_schedule=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 3),
+    )
+    assert_matches(run, expected)
+    assert len(graphs) == 1 + 3 * 3  # the loss; the norm, the scalars and the update of each kind of unit

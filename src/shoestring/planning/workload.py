@@ -40,7 +40,7 @@ class Workload:
     shapes: tuple[dict[str, torch.Size], ...]  # of each unit's weights
     parameters: int  # all that are loaded, with those of parts that text never reaches
     idle_parameters: int  # those
-    loaded_at_once: int  # the others are read a tensor at a time; transformers joins experts as it loads them
+    loaded_at_once: int  # the others are read a tensor at a time
     head_parameters: int  # with a tied table
     block_parameters_per_token: float  # a mixture of experts uses only some
     block_widths: float  # see `matrix_widths`; the mean over the blocks
@@ -97,7 +97,7 @@ class Workload:
             parameters=parameters,
             idle_parameters=parameters - sum(shape.numel() for unit in shapes for shape in unit.values()),
             loaded_at_once=sum(
-                w.numel() for name, w in weights.items() if not (streams(source) and is_in_a_block(name) and w.ndim < 3)
+                w.numel() for name, w in weights.items() if not (streams(source) and is_in_a_block(name))
             ),
             head_parameters=sum(weights[name].numel() for name in anatomy.head),
             block_parameters_per_token=sum(
