@@ -1,5 +1,7 @@
 """Teaches a small model about an island that does not exist, through the public functions."""
 
+import shlex
+import shutil
 import sys
 from itertools import count
 from pathlib import Path
@@ -15,8 +17,10 @@ SETTINGS = {"epochs": 3, "lr": 2e-4, "seq_len": 256, "batch_tokens": 512, "compi
 
 def demo(model: str = MODEL) -> None:
     run = next(path for number in count(1) if not (path := Path("runs", f"demo-{number}")).exists())
-    note(f"Tuning {model} on model-written questions and answers about Vellmore, an invented island.\n")
-    result = shoestring.train(model, SAMPLE, out=run, holdout=0.1, eval_every=9, **SETTINGS)
+    run.mkdir(parents=True)
+    data = shutil.copy(SAMPLE, run)  # where it can be read, and taken as a pattern for one's own
+    note(f"Tuning {model} on model-written chats about an invented island.\n")
+    result = shoestring.train(model, data, out=run, holdout=0.1, eval_every=9, **SETTINGS)
     reply = shoestring.generate(run, QUESTION, compare=True, temperature=0, max_tokens=40, echo=False)
     assert result.before and result.after and reply.base is not None
     show(f"\nHeld-out perplexity\n  before: {result.before.perplexity:.2f}\n  after:  {result.after.perplexity:.2f}")
@@ -24,7 +28,8 @@ def demo(model: str = MODEL) -> None:
     for label, text in (("before:", reply.base), ("after: ", reply)):
         show(f"  {label} {' '.join(text.split())}{'…' if text.limit else ''}")
     show(f"\nCurves and predictions: {run / 'report.html'}")
-    show(f"Ask it more: {Path(sys.executable).with_name('shoestring')} chat {run}")
+    program = "shoestring" if shutil.which("shoestring") else shlex.join([sys.executable, "-m", "shoestring"])
+    show(f"Ask it more: {program} chat {run}")
 
 
 if __name__ == "__main__":
