@@ -1,14 +1,16 @@
 """Each recipe's own commands, with a tiny model and tiny data in place of its own."""
 
+import importlib
 import runpy
 import shlex
 from pathlib import Path
 from unittest.mock import Mock
 
+import oracle
 import pytest
 import runs
 import yaml
-from tiny import save_tiny_model
+from tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 
 import shoestring
 from shoestring.cli import main
@@ -57,3 +59,15 @@ def test_a_service_tunes_a_bot_until_the_loss_target():
     assert tune(".", "user", "bot") == folder == Path("user/bot/output/model")
     with pytest.raises(shoestring.UserError, match="only letters"):
         tune(".", "..", "bot")
+
+
+def test_a_new_architecture_needs_no_change_to_the_product(chats, monkeypatch):
+    monkeypatch.syspath_prepend(RECIPES)
+    own = importlib.import_module("own_model")
+    own.ConvForCausalLM(own.ConvConfig(vocab_size=VOCABULARY, hidden_size=32)).save_pretrained("conv")
+    tiny_tokenizer().save_pretrained("conv")
+    assert shoestring.plan("conv").plan.splits
+    run = runs.train("conv", chats, Path("run"), offload="disk", recompute="on", clip_by="model")
+    runs.assert_matches(run, oracle.train("conv", runs.examples_by_step("conv", chats), runs.adamw, clip_by="model"))
+    assert shoestring.generate(run, "Tea?", max_tokens=4, temperature=0, echo=False).limit
+    shoestring.export(run, "exported")
