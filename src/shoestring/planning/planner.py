@@ -16,7 +16,7 @@ from shoestring.planning.workload import Workload
 _MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
 _LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**31, 2**30, 2**29, 2**28, 2**27, 2**25)}  # tried in this order
 _REPAYS_COMPILING_SECONDS = {"cpu": (90, 3600), "cuda": (120, 240)}  # the update, the blocks
-_AS_GOOD_AS_FASTEST = {"cpu": 1.005, "cuda": 1.02}  # among these the least RAM wins
+_AS_GOOD_AS_FASTEST = {"cpu": 1.005, "cuda": 1.01}  # among these the least RAM wins
 _NEGLIGIBLE_BYTES = 256 * 2**20
 
 
@@ -124,6 +124,9 @@ def _fitted(work: Workload, shape: Plan, hardware: Hardware, placement: Placemen
         if placement.recompute != "on":
             counts = range(can_recompute + 1)
             plan = first_with_room([replace(plan, recomputed_blocks=count) for count in counts], device_tier)
+        if placement.offload == "auto":  # the last blocks' inputs would be on the device anyway
+            counts = range(plan.inputs_on_disk, plan.parked_inputs + 1)
+            plan = first_with_room([replace(plan, parked_inputs=count) for count in counts], device_tier)
         yield plan
         if not plan.recomputed_blocks:
             return

@@ -86,7 +86,7 @@ class StepBytes:
     def _tape(self, depth: int) -> float:
         """What the blocks up to `depth` hold for their backward, with the hidden states that are passing."""
         plan = self._plan
-        inputs = max(0, depth - plan.parked_inputs) + min(2, plan.parked_inputs) + 2
+        inputs = max(min(2, depth), depth - plan.parked_inputs) + 2  # this block's and the next one's are here anyway
         kept = max(0, depth - plan.recomputed_blocks) * plan.wave_size * (self._saved - self._micro_input)
         return self._work.waves_under_way * (kept + inputs * self.wave_input + self._masks)
 
