@@ -5,7 +5,7 @@ import pytest
 from tiny import tiny_tokenizer
 
 from shoestring import UserError
-from shoestring.data import UNSCORED, examples
+from shoestring.data import UNSCORED, holdout
 from shoestring.data.packing import pack_tightly
 
 TOKENIZER = tiny_tokenizer()
@@ -74,7 +74,7 @@ def test_the_default_step_follows_the_size_of_the_data(load, write):
     assert 20 <= small.steps_per_epoch < 100
     assert large.batch_at(0).ids.shape == (8, 1024)
     alike = load(write("alike.jsonl", [{"text": "x" * 299}] * 80), holdout=0)
-    assert alike.batches(True).batch_at(0).lengths[0] > 0.93 * alike.seq_len
+    assert alike.batches(True).batch_at(0).lengths[0] > 0.98 * alike.seq_len
     assert load(write("tiny.txt", "x" * 20)).seq_len == 32
 
 
@@ -126,7 +126,7 @@ def test_documents_are_held_out_whole_and_a_book_by_its_end(load, write):
 
 
 def test_the_default_holdout_is_capped(load, numbered, monkeypatch):
-    monkeypatch.setattr(examples, "DEFAULT_HOLDOUT_TOKENS", 50)
+    monkeypatch.setattr(holdout, "DEFAULT_HOLDOUT_TOKENS", 50)
     assert 50 <= load(numbered(2000)).held_out("eval", True)["n.jsonl"].tokens < 56
     assert len(held(load("n.jsonl", holdout=0.05))) == 100
 
@@ -145,7 +145,7 @@ def test_only_a_datasets_training_split_is_trained_on(load, write, pattern):
     write("set/metadata.json", '{"name": "mine"}')
     corpus = load("set", test_holdout=0.1)
     assert (epoch(corpus.batches(True)), held(corpus, "test")) == (["train"], ["test"])
-    assert "2 skipped, not in the dataset's splits (first: README.md)" in "\n".join(corpus.summary())
+    assert "2 skipped, beside the data itself (first: README.md)" in "\n".join(corpus.summary())
 
 
 def test_notes_are_all_read(learned, write):
@@ -161,3 +161,35 @@ def test_copies_stay_on_one_side(load, write, distinct):
     sides = epoch(corpus.batches(True)), held(corpus), held(corpus, "test")
     assert sum(len(set(side)) for side in sides) == distinct
     assert tuple(map(len, sides)) == {1: (120, 0, 0), 4: (60, 30, 30), 60: (84, 24, 12)}[distinct]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["faq_{}.jsonl", "{}-faq.jsonl", "test_scores.{}.jsonl", "{}_sft-0-of-1-ab.jsonl", "FAQ {}ing.jsonl", "{}.txt"],
+)
+def test_a_split_is_known_by_the_training_file_beside_it(load, write, pattern):
+    for split in ("train", "test"):
+        write(f"set/{pattern.format(split)}", split if pattern.endswith("txt") else [{"text": split}])
+    corpus = load("set", test_holdout=0.1)
+    assert (epoch(corpus.batches(True)), held(corpus, "test")) == (["train"], ["test"])
+    assert f"1 not trained on, as the test split ({pattern.format('test')})" in "\n".join(load("set").summary())
+    assert sorted(epoch(load("set", data_rules=1).batches(True))) == ["test", "train"]
+
+
+def test_what_lies_beside_such_splits(load, write):
+    for name in ("faq_train", "faq_dev", "faq", "blood_test", "latest"):
+        write(f"set/{name}.jsonl", [{"text": name}])
+    for name in ("model_train", "model_test"):
+        write(f"set/{name}.md", name)
+    corpus = load("set")
+    assert sorted(epoch(corpus.batches(True))) == ["blood_test", "faq_train", "latest", "model_test", "model_train"]
+    assert held(corpus) == ["faq_dev"]
+
+
+def test_no_source_trains_on_what_another_holds_out(load, numbered, write):
+    copy = write("copy.jsonl", [{"text": f"n{index}"} for index in range(99, -1, -1)])
+    for corpus in (load(numbered(100), copy), load(copy, eval_data=numbered(5))):
+        assert set(epoch(corpus.batches(True))) == {f"n{index}" for index in range(100)} - set(held(corpus))
+        assert "left out, since the same is held out elsewhere" in "\n".join(corpus.summary())
+    assert len(epoch(load(copy, eval_data=copy).batches(True))) == 100
+    assert len(epoch(load(copy, eval_data="n.jsonl", data_rules=1).batches(True))) == 100

@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from tiny import CHATML, tiny_tokenizer
 
 from shoestring import ShoestringError, UserError
 from shoestring.config.data import DataSettings
-from shoestring.data import absolute, cache
+from shoestring.data import absolute, cache, cache_folder
 
 
 @pytest.fixture
@@ -90,3 +91,33 @@ def test_changed_code_does_not_use_old_tokens(load, write, monkeypatch):
     write("code/tables.py", "changed")
     load("a.txt")
     assert len(list(Path("cache/tokens").glob("*/tokens"))) == 2
+
+
+def test_the_least_recently_used_tokens_are_evicted_but_never_those_in_use(load, write, entries, monkeypatch):
+    monkeypatch.setattr(cache_folder, "LIMIT_BYTES", 60_000)  # more than one entry, and less than two
+    names = [write(f"{letter}.txt", letter * 10_000) for letter in "abcde"]
+    mine = write("cache/tokens/mine.txt", "not an entry")
+    live, first = load(names[0]), load(names[1]).batches(True).batch_at(0).ids
+    for name in names[2:]:
+        load(name)
+    kept = {chr(path.joinpath("tokens").read_bytes()[0]) for path in entries()}
+    assert kept == {chr(tiny_tokenizer().encode(letter)[0]) for letter in "ade"}
+    assert (load(names[1]).batches(True).batch_at(0).ids == first).all()
+    del live
+    load(names[1])
+    assert len(entries()) == 2
+    assert Path(mine).exists()
+
+
+@pytest.mark.parametrize(("days", "limit_bytes", "downloads"), [(0, 0, 1), (2, 0, 0), (2, 10**9, 1), (31, 10**9, 0)])
+def test_downloads_are_evicted_when_idle_and_ipfs_copies_never(
+    load, write, entries, monkeypatch, days, limit_bytes, downloads
+):
+    load(Path(write("a.txt", "words")).absolute().as_uri())
+    only_copy = Path(write(f"cache/ipfs/{'0' * 64}/root/a.txt", "words"))
+    for path in Path("cache").glob("*/*"):
+        os.utime(path, (time.time() - days * 86400,) * 2)
+    monkeypatch.setattr(cache_folder, "LIMIT_BYTES", limit_bytes)
+    load(write("b.txt", "other"))
+    assert len([path for path in Path("cache/downloads").iterdir() if not path.suffix]) == downloads
+    assert only_copy.exists()

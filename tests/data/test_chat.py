@@ -158,3 +158,20 @@ def test_masks_of_random_conversations(load, write, template):
         assert ids.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
         expected = "".join((reply.strip() if "trim" in template else reply) + "<|im_end|>" for reply in replies)
         assert tokenizer.decode(ids[scored]) == expected
+
+
+def test_a_template_that_writes_the_date_gives_the_same_tokens_on_any_day(learned, chat):
+    tokenizer = tiny_tokenizer('{{ strftime_now("%d %b %Y") }}' + CHATML)
+    assert learned(chat("?", "!"), tokenizer=tokenizer)[0].startswith("26 Jul 2024<|im_start|>")
+    assert "strftime_now" in tokenizer.chat_template
+
+
+def test_conversations_with_the_same_roles_are_rendered_once_each(load, write, monkeypatch):
+    tokenizer, calls = tiny_tokenizer(), []
+    render = tokenizer.apply_chat_template
+    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: (calls.append(1), render(*a, **k))[1])
+    load(
+        write("a.jsonl", [{"messages": turns(f"once {index}", "a", "?", "b")} for index in range(100)]),
+        tokenizer=tokenizer,
+    )
+    assert 100 <= len(calls) < 110

@@ -3,6 +3,7 @@ import io
 import json
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import zstandard
@@ -86,9 +87,42 @@ def test_cells_and_numbers_stay_as_written(learned, write):
 def test_late_utf8_and_other_encodings_are_never_misread(learned, write):
     assert "".join(learned(write("late.txt", "plain words " * 90_000 + "café"))).endswith("café<eos>")
     name = write("russian.txt", "one\nКак дела? Хорошо, спасибо".encode("cp1251"))
-    with pytest.raises(UserError, match=r"russian\.txt:2: .*--encoding"):
+    with pytest.raises(UserError, match=r"russian\.txt: .*--encoding"):
         learned(name)
     assert learned(name, encoding="cp1251") == ["one\nКак дела? Хорошо, спасибо<eos>"]
+
+
+@pytest.mark.parametrize(
+    "text", ["- ✅ Run it with `--trust`", "½ cup", "한국어 텍스트", '<meta charset="cp1252"> café']
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_is_never_taken_for_anything_else(learned, write, text, encoding):
+    assert learned(write("a.md", text.encode(encoding))) == [f"{text}<eos>"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("lead", ["", "a", "ab", "abc"])
+def test_a_character_may_straddle_the_first_mebibyte(learned, write, encoding, lead):
+    lines = '{"text": "é"}\n{"text": "' + lead + "🙂" * 2**18 + '"}'
+    assert learned(write("a.jsonl", lines.encode(encoding)), max_examples=1) == ["é<eos>"]
+
+
+def test_one_broken_byte_does_not_garble_a_utf8_file(learned, write):
+    name = write("a.jsonl", '{"text": "a café"}\n'.encode() + b'{"text": "\xff"}\n')
+    with pytest.raises(UserError, match="--encoding utf-8 finds the broken line"):
+        learned(name)
+    with pytest.raises(UserError, match=r"a\.jsonl:2: there is a broken character"):
+        learned(name, encoding="utf-8")
+    assert (
+        learned(name, encoding="utf-8", skip_bad=True) == learned(name, data_rules=1, skip_bad=True) == ["a café<eos>"]
+    )
+
+
+def test_arrow_adds_no_null_arguments(learned, write):
+    calls = [{"name": "f", "arguments": arguments} for arguments in ({"n": 1}, {"q": True})]
+    records = [{"messages": [TURNS[0], {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(records), "a.arrow")
+    assert learned(write("a.parquet", parquet(records))) == learned("a.arrow") == learned(write("a.jsonl", records))
 
 
 def speakers(*pairs):
@@ -168,7 +202,6 @@ def test_rows_with_half_missing_are_counted(load, write):
         (b'{"txet": "a"}', "columns: txet"),
         (b'{"text": ["a"]}', "text must be text"),
         (b'{"text": "a\\ud800"}', "broken character"),
-        (b'{"text": "\xc3\xa9\xff"}', "broken character"),
         (b'{"messages": [{"role": "narrator", "content": "a"}]}', "role 'narrator'"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "not text"),
         (b'{"messages": [' + b"{}," * 2000 + b"{}]}", "limit of 2,000"),
@@ -176,7 +209,7 @@ def test_rows_with_half_missing_are_counted(load, write):
         (b"[" * 10**5, "limit of 100 levels"),
         (b"7", "must be an object"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_a_bad_record_is_named_or_skipped_and_counted(load, write, line, reason):
     name = write("a.jsonl", b'{"text": "one"}\n\n' + line + b'\n{"text": "two"}\n')

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from shoestring import UserError
-from shoestring.data import hub
+from shoestring.data import hub, remote
 
 
 @pytest.fixture
@@ -146,3 +146,12 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(load, write, monkeypatch, name):
     with pytest.raises(UserError, match="Cannot find"):
         load(name)
     assert hub.is_dataset("owner/name:config")
+
+
+def test_a_download_goes_through_the_users_proxy_and_may_take_any_time(learned, server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", server.url)
+    url = f"{server.url}/a.txt"
+    server.pages[url] = b"words"  # only a proxy is asked for the whole address
+    assert learned(url) == ["words<eos>"]
+    assert remote._open(url)[0].client_kwargs["timeout"].total is None

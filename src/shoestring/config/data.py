@@ -40,6 +40,7 @@ class DataSettings(Section):
     shuffle: bool = setting(True, "Reshuffle for each epoch. Without it, the order is the files'.")
     order: str | None = setting(None, "A file of example numbers, from 0, to train on in that order.")
     columns: Texts = setting((), "The column of texts or conversations; or those of the prompt, then the reply's.")
+    assistant: Texts = setting((), "In chat logs with names of their own: who gives the replies. Others are the user.")
     chat_template: str | None = setting(None, "A Jinja file, or chatml, headings or plain. By default the model's own.")
     score: Literal["replies", "all"] = setting("replies", "Which tokens of a conversation are learned.")
     special_tokens: bool = setting(False, "Read strings such as <|endoftext|> in the data as tokens, not as text.")

@@ -3,8 +3,8 @@
 from shoestring.data.batch import UNSCORED, Batch
 from shoestring.data.chat import encode_chat
 from shoestring.data.corpus import Corpus, evaluation_rows, prepare
+from shoestring.data.finding import absolute
 from shoestring.data.rows import Batches, Rows
-from shoestring.data.sources import absolute
 from shoestring.data.tokens import encode_text
 
 __all__ = [

@@ -1,28 +1,28 @@
 """A source's tokens on disk, memory-mapped, under a name that covers everything that they depend on."""
 
-import hashlib
 import json
 import os
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import BaseFileLock
 from numpy.typing import NDArray
 
 from shoestring.config.data import DataSettings
+from shoestring.data.cache_folder import digest, entry, lease, publish
 from shoestring.data.chat import Template
-from shoestring.data.encoding import RECORD, Reading
+from shoestring.data.encoding import RECORD, encoded
+from shoestring.data.reading import Reading
 from shoestring.data.records import Account
 from shoestring.data.sources import File, file_digest
-from shoestring.errors import ShoestringError, UserError
+from shoestring.errors import UserError
 
 _READING_SETTINGS = {"columns", "score", "special_tokens", "clean_text", "skip_bad", "encoding", "max_examples"}
+_READING_SETTINGS |= {"assistant", "data_rules"}
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,14 @@ class Store:
     records: NDArray[Any]  # of dtype RECORD, in the order of their tokens
     account: Account
     bos: list[int]
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+    lease: BaseFileLock
 
 
 def load_store(files: Sequence[File], template: Template, settings: DataSettings) -> Store:
     encoder = template.encoder
     key = digest(
         [(file.digest, Path(file.name).suffixes[-2:]) for file in files],
-        [encoder.definition, encoder.bos, encoder.eos, template.source, template.tokenizer.special_tokens_map],
+        [encoder.definition, encoder.bos, encoder.eos, template.dated_source, template.tokenizer.special_tokens_map],
         settings.model_dump(include=_READING_SETTINGS),
         [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
         [version(library) for library in ("tokenizers", "transformers")],
@@ -53,38 +50,12 @@ def load_store(files: Sequence[File], template: Template, settings: DataSettings
             publish(partial, folder)
         account = Account(**json.loads((folder / "facts.json").read_text())["account"])
         tokens, records = _mapped(folder / "tokens", np.uint32), _mapped(folder / "records", RECORD)
-    return Store(files, tokens, records, account, encoder.bos)
-
-
-@contextmanager
-def entry(kind: str, key: str) -> Iterator[tuple[Path, Path]]:
-    """Under a lock: where the entry belongs, and an empty folder to build it in. Only this user can enter either."""
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = Path(os.environ.get("SHOESTRING_CACHE") or Path(home, "shoestring")).expanduser() / kind
-    partial = root / f"{key}.partial"
-    try:
-        root.mkdir(0o700, parents=True, exist_ok=True)
-        root.chmod(0o700)
-        with FileLock(root / f"{key}.lock"):
-            shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
-            partial.mkdir(0o700)
-            try:
-                yield root / key, partial
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        reason = error.strerror or error
-        raise ShoestringError(f"Cannot write the cache in {root}: {reason}. Set SHOESTRING_CACHE to move it.") from None
-
-
-def publish(partial: Path, folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+        return Store(files, tokens, records, account, encoder.bos, lease(folder))
 
 
 def _write(reading: Reading, folder: Path) -> None:
     with (folder / "tokens").open("wb") as tokens_file, (folder / "records").open("wb") as records_file:
-        for tokens, records in reading:
+        for tokens, records in encoded(reading):
             tokens_file.write(tokens.tobytes())
             records_file.write(records.tobytes())
         for stream in (tokens_file, records_file):

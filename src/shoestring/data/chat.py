@@ -6,7 +6,8 @@ the prompt for it ends to its end-of-turn token, so templates need no markers an
 
 import json
 import re
-from functools import cached_property
+from datetime import date
+from functools import cached_property, lru_cache
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from shoestring.data.tokens import Encoder, any_of
 from shoestring.errors import UserError
 
 MAX_CONVERSATION_CHARS = 4 * 2**20
+TEMPLATE_DAY = date(2024, 7, 26)  # for "today" in training, since a run must get the same tokens whenever it resumes
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TURNS = "{%% for m in messages %%}%s{%% endfor %%}{%% if add_generation_prompt %%}%s{%% endif %%}"
 _EOS = "(eos_token if m.role == 'assistant' else '')"
 BUILT_IN = {
@@ -44,7 +47,7 @@ class _Ending(NamedTuple):
 
 
 class Template:
-    def __init__(self, tokenizer: Any, encoder: Encoder, choice: str | None = None) -> None:
+    def __init__(self, tokenizer: Any, encoder: Encoder, choice: str | None = None, day: date | None = None) -> None:
         self.tokenizer, self.encoder = tokenizer, encoder
         if choice is None and not tokenizer.chat_template:
             choice = "headings"  # a base model knows EOS, but was never trained on ChatML's tokens
@@ -59,9 +62,13 @@ class Template:
                 raise UserError(
                     f"--chat-template takes a UTF-8 file or one of {', '.join(BUILT_IN)}: {error}"
                 ) from None
+        self.dated_source = self.source
+        if day and isinstance(self.source, str):
+            self.dated_source = _TODAY.sub(lambda call: repr(day.strftime(call[2])), self.source)
+        self._frames = lru_cache(256)(self._frame)
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        source = self.source if isinstance(self.source, str) else None
+        source = self.dated_source if isinstance(self.source, str) else None
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools or None, chat_template=source, add_generation_prompt=prompt, tokenize=False
@@ -96,15 +103,40 @@ class Template:
         check_characters(whole)
         if len(whole) > MAX_CONVERSATION_CHARS:
             raise BadRecord(f"the conversation is over the limit of {MAX_CONVERSATION_CHARS // 2**20} MiB. Split it.")
-        spans: list[Span] = []
-        for index in (index for index, message in enumerate(messages) if is_reply(message)):
-            spans.append(self._reply(fitted, index, whole, spans[-1][1] if spans else 0))
+        if not (spans := self._framed_replies(fitted, whole)):
+            for index in (index for index, message in enumerate(messages) if is_reply(message)):
+                spans.append(self._reply(fitted, index, whole, spans[-1][1] if spans else 0))
         if spans and not self._ending.is_token:  # no token ends a turn, so the model has to learn EOS to stop
             whole = whole[: spans[-1][1]] + self.tokenizer.eos_token
             spans[-1] = spans[-1][0], len(whole)
         if any(message[key].strip() not in whole for message in messages for key in REASONING_KEYS if key in message):
             changes.append("with reasoning that the template leaves out")
         return whole, spans, changes
+
+    def _framed_replies(self, conversation: Conversation, whole: str) -> list[Span]:
+        """Most conversations are their turns' words in a frame that follows from the roles, and need no more search."""
+        messages = conversation.messages
+        is_plain = all(message.keys() == _ASK.keys() and message["content"].strip() for message in messages)
+        if conversation.tools or not is_plain or len(messages) > 2 * _LONG_TURNS:
+            return []
+        if not (frame := self._frames(tuple(message["role"] for message in messages))):
+            return []
+        (text, *between), spans = frame, []
+        for message, after in zip(messages, between, strict=True):
+            if message["role"] == "assistant":
+                spans.append((len(text), len(text) + len(message["content"]) + len(self._ending.closer)))
+            text += message["content"] + after
+        return spans if text == whole else []
+
+    def _frame(self, roles: tuple[str, ...]) -> list[str]:
+        """What stands around the turns, if each reply follows straight on its prompt and is never rewritten."""
+        marked = [{"role": role, "content": _MARK} for role in roles]
+        whole = self._try(marked)
+        for index in (index for index, role in enumerate(roles) if role == "assistant"):
+            through = self._try(marked[:index], prompt=True) + _MARK + self._ending.closer + self._ending.trailer
+            if through != self._try(marked[: index + 1]) or not whole.startswith(through):
+                return []
+        return whole.split(_MARK) if whole.count(_MARK) == len(roles) else []
 
     def _reply(self, conversation: Conversation, index: int, whole: str, earliest: int) -> Span:
         messages, tools = conversation.messages, conversation.tools

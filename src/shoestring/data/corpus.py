@@ -1,28 +1,30 @@
 """All of a run's data: its sources tokenized, cut to rows and split."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoestring.config.data import DataSettings
-from shoestring.data.cache import Store, digest, load_store
-from shoestring.data.chat import BUILT_IN, Template
-from shoestring.data.encoding import place_name
-from shoestring.data.examples import DEFAULT_HOLDOUT_TOKENS, TEXT_TOKENS, Examples, cut, default_seq_len, hold_out
+from shoestring.data import holdout
+from shoestring.data.cache import Store, load_store
+from shoestring.data.cache_folder import digest, evict
+from shoestring.data.chat import BUILT_IN, TEMPLATE_DAY, Template
+from shoestring.data.examples import TEXT_TOKENS, Examples, Part, cut, default_seq_len
+from shoestring.data.finding import absolute_name, find_sources
 from shoestring.data.layouts import listing
 from shoestring.data.packing import Indices, pack_in_order, pack_tightly
-from shoestring.data.rows import Batches, Rows, example_tokens
-from shoestring.data.sources import Source, Split, absolute_name, find_source
-from shoestring.data.summary import Part, describe, marked, problems
+from shoestring.data.reading import place_name
+from shoestring.data.rows import Batches, Rows, example_tokens, read_order
+from shoestring.data.sources import File, Source
+from shoestring.data.splits import Split
+from shoestring.data.summary import BRIEF_TOKENS, describe, marked, problems
 from shoestring.data.tokens import Encoder
 from shoestring.errors import UserError
 
-_HOLDOUT_STREAM, _PACKING_STREAM = 2**31, 2**31 + 1  # keep these draws apart from those of the epochs
+_PACKING_STREAM = 2**31 + 1  # keeps these draws apart from those of the epochs and the holdout
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Corpus:
         return any(part.store.records["is_chat"].any() for part in self.parts if part.role == "train")
 
     def summary(self) -> list[str]:
-        width = min(max(len(part.name) for part in self.parts), 24) + 2
+        width = min(max(len(part.name) for part in self.parts), 32) + 2
         lines = [line for part in self.parts for line in describe(part, self.seq_len, width)]
         facts = [f"Rows of {self.seq_len:,} tokens", f"{self.train_tokens:,} tokens an epoch"]
         if self.settings.weights:
@@ -61,7 +63,8 @@ class Corpus:
             facts.append(f"chat template: {self.template.name}")
         if self.settings.holdout != 0 and not any(part.chosen["eval"].any() for part in self.parts):
             facts.append("too little data to hold any out")
-        return [*lines, "; ".join(facts), *(f"Learns the [marked] part:  {text}" for _, text in self.samples(1, 40))]
+        samples = (f"Learns the [marked] part:  {text}" for _, text in self.samples(1, BRIEF_TOKENS))
+        return [*lines, "; ".join(facts), *samples]
 
     def samples(self, count: int, most_tokens: int, split: Split = "train") -> Iterator[tuple[str, str]]:
         """The place and marked text of each source's first examples."""
@@ -124,41 +127,25 @@ def prepare(
             f"--weights needs one number for each of the {len(sources)} sources, not {len(settings.weights)}."
         )
     template = _template(tokenizer, settings, context_tokens)
-    training = _find(sources, settings)
-    wanted: list[tuple[Source, Split, Split]] = [(source, "train", "train") for source in training]  # its split, role
-    shares: dict[Split, float | None] = {"test": settings.test_holdout, "eval": settings.holdout}
-    for role, names in (("eval", settings.eval_data), ("test", settings.test_data)):
-        split: Split = role  # type: ignore[assignment]
-        if names:
-            shares[split] = 0
-            wanted += [
-                (source, split if split in source.splits else "train", split) for source in _find(names, settings)
-            ]
-        elif shares[split] != 0:
-            wanted += [(source, split, split) for source in training if split in source.splits]
+    wanted = _wanted(sources, settings)
     stores = _load([source.splits[split] for source, split, _ in wanted], template, settings)
     seq_len = settings.seq_len or default_seq_len(stores, context_tokens, settings.batch_tokens, settings.pack)
-
-    parts = []
-    for number, ((source, _, role), store) in enumerate(zip(wanted, stores, strict=True)):
-        examples = cut(store, number, seq_len)[: settings.max_examples]
-        chosen = {split: np.full(len(examples), split == role) for split in ("train", "eval", "test")}
-        for index, (split, share) in enumerate(shares.items() if role == "train" else ()):
-            if split not in source.splits:
-                left = np.flatnonzero(chosen["train"])
-                share = share and share * len(examples) / max(len(left), 1)  # of the whole, not of what is left
-                held = left[hold_out(examples[left], store.records["checksum"], share, [seed, _HOLDOUT_STREAM, index])]
-                chosen["train"][held], chosen[split][held] = False, True
-        if role == "eval" and settings.holdout is None and not settings.eval_data:  # a dataset's own can be huge
-            chosen[role] &= np.cumsum(examples["length"]) - examples["length"] < DEFAULT_HOLDOUT_TOKENS
-        parts.append(_checked(Part(source.name, role, source.notes, store, examples, chosen), seq_len))
-
-    order = _read_order(settings.order, parts) if settings.order else None
-    fingerprints: dict[str, str] = {}
-    for source, split, _ in wanted:
+    parts, fingerprints = [], dict[str, str]()
+    for number, ((source, split, role), store) in enumerate(zip(wanted, stores, strict=True)):
+        part = _part(source, role, store, cut(store, number, seq_len)[: settings.max_examples], seq_len)
+        if role == "train":
+            holdout.draw(part, _shares(source, settings), seed)
+        elif role == "eval" and settings.holdout is None and not settings.eval_data:
+            holdout.cap(part)
+        parts.append(part)
         name = absolute_name(source.name)
         fingerprints[name] = digest(fingerprints.get(name), [file.digest for file in source.splits[split]])
-    if settings.order and order is not None:
+    if settings.data_rules > 1:
+        holdout.drop_copies(parts)
+
+    order = None
+    if settings.order:
+        order = read_order(settings.order, parts)
         fingerprints[absolute_name(settings.order)] = digest(order.tolist())
     if settings.chat_template and settings.chat_template not in BUILT_IN:
         fingerprints[absolute_name(settings.chat_template)] = digest(template.source)
@@ -175,7 +162,7 @@ def evaluation_rows(
 ) -> dict[str, Rows]:
     """All of each source, one example or window a row. Windows that overlap score each token once."""
     template = _template(tokenizer, settings, context_tokens)
-    found = _find(sources, settings)
+    found = find_sources(sources, settings)
     files = [source.splits.get("test") or source.splits.get("eval") or source.splits["train"] for source in found]
     stores = _load(files, template, settings)
     seq_len = settings.seq_len or default_seq_len(stores, context_tokens, None, pack=False)
@@ -184,28 +171,44 @@ def evaluation_rows(
     rows = {}
     for number, (source, store) in enumerate(zip(found, stores, strict=True)):
         examples = cut(store, number, seq_len, stride)[: settings.max_examples]
-        _checked(Part(source.name, "eval", source.notes, store, examples, {}), seq_len)
+        _part(source, "eval", store, examples, seq_len)
         rows[source.name] = Rows(stores, examples, np.arange(len(examples) + 1), seq_len, template.encoder.eos)
     return rows
+
+
+def _wanted(names: Sequence[str], settings: DataSettings) -> list[tuple[Source, Split, Split]]:
+    """Each source with the split to read from it, and the role that this has in the run."""
+    training = find_sources(names, settings)
+    wanted: list[tuple[Source, Split, Split]] = [(source, "train", "train") for source in training]
+    for role, (separate, share) in _held_out_by(settings).items():
+        if separate:
+            found = find_sources(separate, settings)
+            wanted += [(source, role if role in source.splits else "train", role) for source in found]
+        elif share != 0:
+            wanted += [(source, role, role) for source in training if role in source.splits]
+    return wanted
+
+
+def _shares(source: Source, settings: DataSettings) -> dict[Split, float | None]:
+    """What is drawn from a training source: nothing for a split that comes from elsewhere."""
+    asked = _held_out_by(settings).items()
+    return {split: 0 if separate or split in source.splits else share for split, (separate, share) in asked}
+
+
+def _held_out_by(settings: DataSettings) -> dict[Split, tuple[Sequence[str], float | None]]:
+    return {"eval": (settings.eval_data, settings.holdout), "test": (settings.test_data, settings.test_holdout)}
 
 
 def _template(tokenizer: Any, settings: DataSettings, context_tokens: int | None) -> Template:
     if context_tokens and (settings.seq_len or 0) > context_tokens:
         raise UserError(f"--seq-len {settings.seq_len} is more than the {context_tokens} tokens that the model takes.")
-    return Template(tokenizer, Encoder(tokenizer, settings.special_tokens), settings.chat_template)
+    day = TEMPLATE_DAY if settings.data_rules > 1 else None
+    return Template(tokenizer, Encoder(tokenizer, settings.special_tokens), settings.chat_template, day)
 
 
-def _find(names: Sequence[str], settings: DataSettings) -> list[Source]:
-    if not names:
-        raise UserError("Name the data: a file, a folder, a glob, a URL or a Hub dataset.")
-    absolute = [absolute_name(name) for name in names]
-    for name in (name for index, name in enumerate(names) if absolute[index] in absolute[:index]):
-        raise UserError(f"{name} is named twice. To draw more from a source, use --weights.")
-    return [find_source(name, settings) for name in names]
-
-
-def _load(groups: Sequence[Any], template: Template, settings: DataSettings) -> list[Store]:
+def _load(groups: Sequence[Sequence[File]], template: Template, settings: DataSettings) -> list[Store]:
     stores = [load_store(files, template, settings) for files in groups]
+    evict()
     if settings.columns and not any(store.account.used_columns for store in stores):
         read_as = "; ".join(how for store in stores for how in store.account.read_as) or "plain text"
         raise UserError(
@@ -214,28 +217,12 @@ def _load(groups: Sequence[Any], template: Template, settings: DataSettings) -> 
     return stores
 
 
-def _checked(part: Part, seq_len: int) -> Part:
-    if not len(part.examples):
+def _part(source: Source, role: Split, store: Store, examples: Examples, seq_len: int) -> Part:
+    chosen = {split: np.full(len(examples), split == role) for split in get_args(Split)}
+    part = Part(source.name, role, source.notes, store, examples, chosen)
+    if not len(examples):
         raise UserError(f"{part.name} has nothing to score: {'; '.join(problems(part, seq_len)) or 'it is empty'}.")
     return part
-
-
-def _read_order(name: str, parts: Sequence[Part]) -> Indices:
-    count = sum(len(part.examples) for part in parts if part.role == "train")
-    path = Path(name).expanduser()
-    try:
-        text = "\n".join(map(str, np.load(path).ravel())) if path.suffix == ".npy" else path.read_text("utf-8-sig")
-    except (OSError, ValueError, EOFError) as error:
-        raise UserError(f"Cannot read the order in {name}: {error}") from None
-    order = []
-    for word in re.finditer(r"[^\s,\[\]]+", text):
-        if not (word[0].isdecimal() and len(word[0]) < 19 and int(word[0]) < count):
-            line = text.count("\n", 0, word.start()) + 1
-            raise UserError(f"{name}:{line}: {word[0][:40]!r} is not an example's number, from 0 to {count - 1}.")
-        order.append(int(word[0]))
-    if not order:
-        raise UserError(f"{name} is empty. It should list examples' numbers, from 0 to {count - 1}.")
-    return np.array(order, np.int64)
 
 
 def _joined(groups: Sequence[Examples]) -> Examples:

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -10,7 +11,7 @@ from typing import Any, BinaryIO, Literal
 
 from shoestring.config.data import DataSettings
 from shoestring.data.jsons import json_lines, json_values
-from shoestring.data.records import Account, BadRecord, TextFile
+from shoestring.data.records import Account, BadRecord, Numbered, TextFile
 from shoestring.data.tables import table_rows
 
 Format = Literal["text", "table", "json", "jsonl", "parquet", "arrow"]
@@ -24,6 +25,13 @@ _ENDINGS: dict[Format, str] = {
 }
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _BLOCK_CHARS = 2**20
+_INSIDE_A_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # in UTF-8, or in UTF-16
+_CODECS = {"utf-8-variants": "utf-8", "sloppy-windows-1252": "cp1252"}  # ftfy's own would pass over broken bytes
+_NO_WESTERN_WORD = re.compile("[À-ÿ]{5}")
+_GARBLED = (
+    "this is not text in UTF-8, UTF-16 or cp1252. Name its --encoding, such as cp1251 or gbk. "
+    "If it should be UTF-8, --encoding utf-8 finds the broken line."
+)
 
 
 class Unreadable(Exception):
@@ -36,16 +44,17 @@ def format_of(name: str) -> Format | None:
     return next((kind for kind, endings in _ENDINGS.items() if ending in endings.split()), None)
 
 
-def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account) -> Iterator[tuple[int, Any]]:
+def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account) -> Numbered:
     """Each record with its line: a TextFile, a value as JSON would give it, or a BadRecord."""
     kind = format_of(name) or "text"
     if kind in ("parquet", "arrow"):
-        yield from enumerate(_arrow_rows(raw, kind), 1)
+        rows = _arrow_rows(raw, kind)
+        yield from enumerate(rows if settings.data_rules == 1 else map(_without_filler, rows), 1)
         return
-    head = _head(_unpacked(raw, name))
-    encoding = codecs.lookup(settings.encoding or _encoding(head)).name
-    if head[:4096].decode(encoding, "ignore").count("\0") > 4:
-        yield 0, BadRecord("this is not a text file. Export it as UTF-8 text or CSV, or name its --encoding.")
+    try:
+        encoding = _encoding(_head(_unpacked(raw, name)), settings)
+    except BadRecord as error:
+        yield 0, error
         return
     if encoding != "utf-8":
         account.describe(encoding)
@@ -62,19 +71,27 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
 
 
 def _head(stream: BinaryIO) -> bytes:
+    """The first MiB, and the rest of its last character."""
     head = stream.read(2**20)
-    while b"\x80" <= (more := stream.read(2)) < b"\xc0" and len(head) < 2**20 + 256:  # end on a whole character
+    while _INSIDE_A_CHARACTER.match(more := stream.read(2)) and len(head) < 2**20 + 2**12:
         head += more
     return head
 
 
-def _encoding(head: bytes) -> str:
-    from charset_normalizer import from_bytes
+def _encoding(head: bytes, settings: DataSettings) -> str:
+    """Refuses a file that would be learned as gibberish."""
+    import ftfy
 
-    # Left to choose, the library takes a few UTF-8 notes for cp1252. Neither ASCII nor text with any UTF-8 is that.
-    legacy = ["cp1252"] if head.decode(errors="ignore").isascii() and not head.isascii() else []
-    match = from_bytes(head, threshold=0.4, cp_isolation=["utf_8", "utf_16", "utf_32", *legacy]).best()
-    return match.encoding if match else "utf_8"
+    named = settings.encoding
+    sample, encoding = (head.decode(named, "ignore"), named) if named else ftfy.guess_bytes(head)
+    if sample[:4096].count("\0") > 4:
+        raise BadRecord("this is not a text file. Unpack it, save it as UTF-8 text or CSV, or name its --encoding.")
+    if not named and not encoding.startswith("utf"):
+        if settings.data_rules == 1:  # so that a run which began with them gets the same text
+            return "cp1252" if head.decode(errors="ignore").isascii() else "utf-8"
+        if ftfy.is_bad(sample) or _NO_WESTERN_WORD.search(sample):
+            raise BadRecord(_GARBLED)
+    return codecs.lookup(_CODECS.get(encoding, encoding)).name
 
 
 def _unpacked(raw: BinaryIO, name: str) -> Any:
@@ -130,9 +147,20 @@ def _arrow_rows(raw: BinaryIO, kind: Format) -> Iterator[dict[str, Any]]:
     try:
         if kind == "parquet":
             batches = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+        elif raw.read(6) == b"ARROW1":
+            file = pyarrow.ipc.open_file(raw)
+            batches = map(file.get_batch, range(file.num_record_batches))
         else:
+            raw.seek(0)
             batches = pyarrow.ipc.open_stream(raw)
         for batch in batches:
             yield from batch.to_pylist()
     except pyarrow.ArrowException as error:
         raise Unreadable(str(error)) from None
+
+
+def _without_filler(value: Any, depth: int = 0) -> Any:
+    """Arrow gives every object of a column the keys of all the others, as null. Rows and turns may keep them."""
+    if isinstance(value, dict):
+        return {key: _without_filler(item, depth + 1) for key, item in value.items() if depth < 2 or item is not None}
+    return [_without_filler(item, depth) for item in value] if isinstance(value, list) else value

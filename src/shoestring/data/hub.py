@@ -7,7 +7,8 @@ from pathlib import Path
 from shoestring.data.files import format_of
 from shoestring.data.layouts import listing
 from shoestring.data.remote import remote_file
-from shoestring.data.sources import SPLIT_OF, File, Source, Split, local_file
+from shoestring.data.sources import File, Source, local_file
+from shoestring.data.splits import SPLIT_OF, Split
 from shoestring.errors import UserError, import_extra
 
 _CARD_WITH_CONFIGS = re.compile(rb"\A(?:\xef\xbb\xbf)?---\r?\n(?:(?!---).*\n)*?configs:")

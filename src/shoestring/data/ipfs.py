@@ -14,7 +14,7 @@ from urllib.parse import quote
 from urllib.request import urlopen
 
 from shoestring.config.data import DataSettings
-from shoestring.data.cache import digest, entry, publish
+from shoestring.data.cache_folder import digest, entry, publish
 from shoestring.data.records import MAX_RECORD_CHARS
 from shoestring.data.sources import Source, folder_source, local_file
 from shoestring.errors import UserError
@@ -42,7 +42,9 @@ def ipfs_source(name: str, settings: DataSettings) -> Source:
         limited = "; see --ipfs-limit" if len(hashes) < listed else ""
         return Source(name, {"train": files}, [f"Bittensor corpus: {len(hashes):,} of {listed:,} pieces{limited}"])
     root = next((folder / "root").iterdir())
-    return folder_source(name, root) if root.is_dir() else Source(name, {"train": [local_file(name, root)]})
+    if root.is_file():
+        return Source(name, {"train": [local_file(name, root)]})
+    return folder_source(name, root, settings.data_rules)
 
 
 def _gateway(settings: DataSettings) -> str:

@@ -9,12 +9,10 @@ from typing import Any, TextIO
 
 from shoestring.data.layouts import find_layout, plain_key
 from shoestring.data.messages import WrittenFloat
-from shoestring.data.records import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Account, BadRecord
+from shoestring.data.records import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Account, BadRecord, Numbered
 
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda _: None, strict=False)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-
-Numbered = Iterator[tuple[int, Any]]
 
 
 class BrokenJson(Exception):
@@ -84,7 +82,7 @@ def _unwrapped(whole: Any, cursor: "_Cursor", wanted: tuple[str, ...], account: 
     if isinstance(whole.get("Definition"), list | str) and "Instances" in holders:
         account.describe("Natural Instructions")
         yield from ((line, _instance(whole["Definition"], item)) for line, item in cursor.values("Instances"))
-    elif find_layout(tuple(whole), wanted):
+    elif find_layout(tuple(whole), wanted) or "chat_messages" in whole:
         yield cursor.line, whole
     elif len(holders) == 1:
         yield from cursor.values(holders[0])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from shoestring.data.messages import as_text, read_messages, read_tools
+from shoestring.data.messages import as_text, read_messages, read_tools, unknown_role
 from shoestring.data.records import BadRecord, Conversation
 
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
@@ -16,12 +16,13 @@ _REPLIES = ("output", "completion", "answer", "response", "target", "reply", "so
 _CONTEXTS = ("input", "context")
 _SYSTEMS = ("system", "system_prompt")
 _TEXTS = ("text", "content", "document", "body")
+SPEAKER, SAID = "role|from|speaker|sender|author", "content|value|text|message|body"  # the keys of a turn
 _OPTION = re.compile(r"b|(option|choice)(s|_?[b2])")  # of a quiz, whose answer means nothing without them
 
 
 @dataclass(frozen=True)
 class Layout:
-    kind: Literal["text", "chat", "pair", "named"]  # "named" is one column that holds either of the first two
+    kind: Literal["text", "chat", "pair", "named", "turn"]  # "named" is one column that holds either of the first two
     columns: tuple[str, ...]  # of a pair: the parts of the prompt, then the reply
     system: str | None
     tools: str | None
@@ -32,6 +33,10 @@ class Layout:
 
 def plain_key(key: str) -> str:
     return re.sub(r"[\s_-]+", "_", key.strip().casefold())
+
+
+def key_like(keys: Sequence[str], pattern: str) -> str | None:
+    return next((key for key in keys if re.fullmatch(pattern, plain_key(key))), None)
 
 
 @lru_cache(maxsize=256)
@@ -55,6 +60,8 @@ def find_layout(keys: tuple[str, ...], wanted: tuple[str, ...]) -> Layout | None
         kind, columns = "pair", [*leading, *(key for key in contexts if key not in leading), *replies]
     elif len(texts := having(_TEXTS[:1]) or having(_TEXTS)) == 1 and not (prompts or replies or chats):
         kind, columns = "text", texts
+    elif (speaker := key_like(keys, SPEAKER)) and (said := key_like(keys, "message")):
+        kind, columns = "turn", [speaker, said]
     else:
         return None
     system, tools, history = (
@@ -88,6 +95,8 @@ def listing(names: Sequence[str], most: int) -> str:
 
 def read_record(record: dict[str, Any], layout: Layout) -> str | Conversation:
     values = [record[column] for column in layout.columns]
+    if layout.kind == "turn":  # one whose roles are known has been joined to the others by now
+        raise BadRecord(f"{unknown_role(values[0])} Or learn it as a document, with --columns TEXT.")
     if layout.kind == "chat" and isinstance(values[0], str):  # a table's cell holds it as JSON
         values = [_from_json(values[0], layout.columns[0])]
     if layout.kind == "text" or (layout.kind == "named" and not isinstance(values[0], list)):

@@ -47,6 +47,18 @@ def read_messages(turns: Any) -> list[Message]:
     return [_message({key.strip().lower(): value for key, value in turn.items()}) for turn in turns]
 
 
+def name_reasoning(turns: Any) -> None:
+    """vLLM and OpenRouter log a reply's reasoning under a key that templates do not know."""
+    if isinstance(turns, list):
+        for turn in turns:
+            if isinstance(turn, dict) and isinstance(turn.get("reasoning"), str):
+                turn.setdefault("reasoning_content", turn["reasoning"])
+
+
+def unknown_role(speaker: Any) -> str:
+    return f"a turn has the role {str(speaker)[:40]!r}. Say whose turns are the replies, with --assistant NAME."
+
+
 def read_tools(tools: Any) -> list[Any]:
     if not isinstance(tools or [], list) or not all(isinstance(tool, dict) for tool in tools or []):
         raise BadRecord("tools must be a list of function definitions.")
@@ -56,7 +68,7 @@ def read_tools(tools: Any) -> list[Any]:
 def _message(turn: dict[str, Any]) -> Message:
     speaker = str(turn.get("role") or turn.get("from") or "").strip().lower()
     if speaker not in ROLES:
-        raise BadRecord(f"a turn has the role {speaker[:40]!r}. Use system, user, assistant or tool.")
+        raise BadRecord(unknown_role(turn.get("role") or turn.get("from") or ""))
     key = next((key for key in ("content", "value", "text") if turn.get(key) is not None), "content")
     content = _content(turn.get(key))
     calls = turn.get("tool_calls") or turn.get("function_call")

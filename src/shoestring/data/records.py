@@ -1,6 +1,6 @@
 """What passes from files to the tokenizer, and the account that is kept of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels.
 
 Message = dict[str, Any]
 Place = tuple[int, int]  # the file's number in its source, and the line; line 0 is the whole file
+Numbered = Iterator[tuple[int, Any]]  # a file's records, each with its line
 
 
 class BadRecord(Exception):
@@ -48,6 +49,10 @@ class Account:
     def count(self, event: str, place: Place) -> None:
         times, first = self.events.get(event, (0, place))
         self.events[event] = times + 1, first
+
+
+def tally(count: int, event: str, first: str) -> str:
+    return f"{count:,} {event} ({'first: ' if count > 1 else ''}{first})"
 
 
 def check_characters(text: str, first_line: int = 0) -> None:

@@ -7,17 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shoestring.data.cache import digest, entry
+from shoestring.data.cache_folder import digest, entry
 from shoestring.data.sources import File, Source, listed_source, local_file
 from shoestring.errors import ShoestringError, UserError
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
+_WEB = ("http://", "https://")
+_SILENCE_SECONDS = 120
 
 
-def url_source(name: str) -> Source:
+def url_source(name: str, data_rules: int) -> Source:
     with _reaching(name):
         system, path = _open(name)
-        if name.startswith(("http://", "https://")):  # a web page is not a folder, and "?" starts a query
+        if name.startswith(_WEB):  # a web page is not a folder, and "?" starts a query
             return Source(name, {"train": [remote_file(re.split(r"[?#]", name)[0], name)]})
         scheme = name.partition("://")[0]
 
@@ -31,7 +33,7 @@ def url_source(name: str) -> Source:
         if not system.isdir(path):
             return Source(name, {"train": [file(path)]})
         inners = {found.removeprefix(path).lstrip("/"): found for found in system.find(path)}
-        return listed_source(name, list(inners), lambda inner: file(inners[inner]))
+        return listed_source(name, list(inners), lambda inner: file(inners[inner]), data_rules)
 
 
 def remote_file(name: str, url: str, opened: tuple[Any, str] | None = None) -> File:
@@ -55,9 +57,13 @@ def _download(name: str, system: Any, path: str, key: str, is_versioned: bool) -
 
 
 def _open(url: str) -> tuple[Any, str]:
+    import aiohttp
     import fsspec
 
-    return fsspec.url_to_fs(url)
+    # Left alone, aiohttp ignores $HTTPS_PROXY and ends any download after five minutes.
+    patience = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+    web = {"client_kwargs": {"timeout": patience, "trust_env": True}}
+    return fsspec.url_to_fs(url, **(web if url.startswith(_WEB) else {}))
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Rows of examples, and the batch of any step as a function of the data, the seed and the step."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,9 @@ from numpy.typing import NDArray
 from shoestring.data.batch import UNSCORED, Batch
 from shoestring.data.cache import Store
 from shoestring.data.encoding import UNSCORED_BIT
-from shoestring.data.examples import Examples
+from shoestring.data.examples import Examples, Part
 from shoestring.data.packing import Indices
+from shoestring.errors import UserError
 
 
 def example_tokens(stores: Sequence[Store], example: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
@@ -112,3 +115,21 @@ def _default_rows(rows: Rows) -> int:
     wanted = 8 * rows.tokens**0.5 / (rows.tokens / len(rows))
     count = min(2 ** round(np.log2(max(wanted, 1))), len(rows) // 20, 2**16 // rows.seq_len)
     return 1 << max(count, 1).bit_length() - 1  # a power of two divides evenly among workers
+
+
+def read_order(name: str, parts: Sequence[Part]) -> Indices:
+    count = sum(len(part.examples) for part in parts if part.role == "train")
+    path = Path(name).expanduser()
+    try:
+        text = "\n".join(map(str, np.load(path).ravel())) if path.suffix == ".npy" else path.read_text("utf-8-sig")
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"Cannot read the order in {name}: {error}") from None
+    order = []
+    for word in re.finditer(r"[^\s,\[\]]+", text):
+        if not (word[0].isdecimal() and len(word[0]) < 19 and int(word[0]) < count):
+            line = text.count("\n", 0, word.start()) + 1
+            raise UserError(f"{name}:{line}: {word[0][:40]!r} is not an example's number, from 0 to {count - 1}.")
+        order.append(int(word[0]))
+    if not order:
+        raise UserError(f"{name} is empty. It should list examples' numbers, from 0 to {count - 1}.")
+    return np.array(order, np.int64)

@@ -1,24 +1,16 @@
-"""From a source's name to its files, in a fixed order."""
+"""A source's files, in a fixed order, and how those of a folder or a glob are listed."""
 
 import glob
 import hashlib
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
 
-from shoestring.config.data import DataSettings
 from shoestring.data.files import format_of
+from shoestring.data.records import tally
+from shoestring.data.splits import Split, named_splits
 from shoestring.errors import UserError
-
-Split = Literal["train", "eval", "test"]
-SPLIT_OF: dict[str, Split] = {"train": "train", "test": "test"}
-SPLIT_OF |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "eval")
-_SPLIT_FILE = re.compile(rf"(?:^|(?<=/))({'|'.join(SPLIT_OF)})(?:[-_]\d[^/]*)?\.[^/]*$", re.IGNORECASE)
-_SPLIT_FOLDER = re.compile(rf"(?:^|(?<=/))({'|'.join(SPLIT_OF)})/", re.IGNORECASE)
-_ABOUT_DATA = re.compile(r"(?:^|/)(readme|licen[cs]e|metadata|dataset_infos?)\.(md|txt|rst|json)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,33 +28,6 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
 
-def find_source(name: str, settings: DataSettings) -> Source:
-    from shoestring.data import hub, ipfs, remote
-
-    path = Path(name).expanduser()
-    try:
-        if name.startswith("ipfs://"):
-            return ipfs.ipfs_source(name, settings)
-        if "://" in name:
-            return remote.url_source(name)
-        if path.is_file():
-            return Source(name, {"train": [local_file(name, path)]})
-        if hub.is_dataset(name):
-            return hub.dataset_source(name)
-        if path.is_dir():
-            return folder_source(name, path)
-        if matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207
-            paths = [
-                file for match in matches for file in (filter(_is_known, _walk(match)) if match.is_dir() else [match])
-            ]
-            return Source(name, {"train": [local_file(str(file), file) for file in dict.fromkeys(paths)]})
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None
-    if path.exists():
-        raise UserError(f"{name} is not a file or a folder. Save it as a file first: data is read more than once.")
-    raise UserError(f"Cannot find {name}: no such file or folder, and no file matches it. A Hub dataset is OWNER/NAME.")
-
-
 def local_file(name: str, path: Path) -> File:
     return File(name, file_digest(path), lambda: path)
 
@@ -72,7 +37,13 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def folder_source(name: str, folder: Path) -> Source:
+def glob_source(name: str) -> Source | None:
+    matches = sorted(map(Path, glob.glob(str(Path(name).expanduser()), recursive=True)))  # noqa: PTH207
+    paths = (path for match in matches for path in (filter(_is_known, _walk(match)) if match.is_dir() else [match]))
+    return Source(name, {"train": [local_file(str(path), path) for path in dict.fromkeys(paths)]}) if matches else None
+
+
+def folder_source(name: str, folder: Path, data_rules: int) -> Source:
     def file(inner: str) -> File:
         return local_file(f"{name.rstrip('/')}/{inner}", folder / inner)
 
@@ -85,73 +56,29 @@ def folder_source(name: str, folder: Path) -> Source:
             if (path := lists / f"{split}_tasks.txt").exists()
         }
         return Source(name, {split: [file(f"tasks/{task}.json") for task in tasks[split]] for split in tasks})
-    return listed_source(name, [path.relative_to(folder).as_posix() for path in _walk(folder)], file)
+    return listed_source(name, [path.relative_to(folder).as_posix() for path in _walk(folder)], file, data_rules)
 
 
-def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File]) -> Source:
-    """A folder's files of known formats. Tables and folders named train, validation and test are its splits."""
+def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File], data_rules: int) -> Source:
+    """A folder's files of known formats, in the splits that their names give."""
     visible = sorted(inner for inner in inners if not any(part.startswith(".") for part in inner.split("/")))
-    known, other = ([inner for inner in visible if bool(format_of(inner)) is wanted] for wanted in (True, False))
+    known = [inner for inner in visible if format_of(inner)]
     if not known:
-        hint = (
-            f" To read other files as text, use a glob such as '{name.rstrip('/')}/**/*{Path(other[0]).suffix}'."
-            if other
-            else ""
+        raise UserError(
+            f"{name} holds no text, Markdown, CSV, JSON or Parquet files. Save PDF and Word files as text first. "
+            f"For text with other endings, use a glob such as '{name.rstrip('/')}/**/*.py'."
         )
-        raise UserError(f"{name} holds no text, Markdown, CSV, JSON or Parquet files.{hint}")
-    named = _splits(known)
+    named = named_splits(known, data_rules)
     splits: dict[Split, list[File]] = {"train": []}
     for inner, split in named.items():
         splits.setdefault(split, []).append(file(inner))
-    skipped = {"of other kinds or links": other, "not in the dataset's splits": [i for i in known if i not in named]}
-    return Source(
-        name, splits, [f"{len(left):,} skipped, {why} (first: {left[0]})" for why, left in skipped.items() if left]
-    )
-
-
-def _splits(inners: Sequence[str]) -> dict[str, Split]:
-    """The split of each file to be read. What lies beside a dataset's splits describes or repeats them."""
-    data = [inner for inner in inners if not _ABOUT_DATA.search(inner)]
-    tables = {inner for inner in data if format_of(inner) != "text"}
-    found = {
-        inner: match
-        for inner in data
-        if (match := (inner in tables and _SPLIT_FILE.search(inner)) or _SPLIT_FOLDER.search(inner))
+    left_out = {
+        "skipped, of other kinds or links": [inner for inner in visible if not format_of(inner)],
+        "skipped, beside the data itself": [inner for inner in known if inner not in named],
+        "not trained on, as the validation split": [inner for inner in named if named[inner] == "eval"],
+        "not trained on, as the test split": [inner for inner in named if named[inner] == "test"],
     }
-    named = {inner: SPLIT_OF[match[1].lower()] for inner, match in found.items()}
-    # Notes may have a folder called "train" or "dev", so without tables nothing else may be there.
-    is_all_split = len(named) == len(data) and "test" in named.values()
-    trained = [inner for inner in named if named[inner] == "train" and (inner in tables or is_all_split)]
-    if not trained:
-        return dict.fromkeys(inners, "train")
-    roots = tuple({inner[: found[inner].start()] for inner in trained})
-    named = {inner: split for inner, split in named.items() if inner in tables or inner.startswith(roots)}
-    has_held_out = set(named.values()) != {"train"}
-    rest = {inner for inner in data if inner not in named and not (has_held_out and inner.startswith(roots))}
-    rest |= {inner for inner in inners if rest and not inner.startswith(roots)}  # the README of notes around it
-    return {inner: named.get(inner, "train") for inner in inners if inner in named or inner in rest}
-
-
-def absolute(settings: DataSettings, sources: Sequence[str]) -> dict[str, Any]:
-    """The settings that name files, with local paths made absolute."""
-    from shoestring.data.chat import BUILT_IN
-
-    groups = {"data": sources, "eval_data": settings.eval_data, "test_data": settings.test_data}
-    files = {
-        "order": settings.order,
-        "chat_template": None if settings.chat_template in BUILT_IN else settings.chat_template,
-    }
-    paths: dict[str, Any] = {key: [absolute_name(name) for name in names] for key, names in groups.items() if names}
-    return paths | {key: absolute_name(name) for key, name in files.items() if name}
-
-
-def absolute_name(name: str) -> str:
-    path = Path(name).expanduser()
-    if "://" in name:
-        return name
-    if path.exists() or Path(name.partition(":")[0]).expanduser().is_dir():
-        return str(path.absolute())
-    return str(glob.escape(str(Path.cwd())) / path) if re.search(r"[*?[]", name) else name
+    return Source(name, splits, [tally(len(left), why, left[0]) for why, left in left_out.items() if left])
 
 
 def _is_known(path: Path) -> bool:

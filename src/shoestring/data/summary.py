@@ -1,6 +1,5 @@
 """Saying how each source was read, and what was left out."""
 
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -8,27 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.data.cache import Store
-from shoestring.data.encoding import place_name
-from shoestring.data.examples import Examples
-from shoestring.data.sources import Split
+from shoestring.data.examples import Part, firsts_of_records
+from shoestring.data.reading import place_name
+from shoestring.data.records import tally
 
-
-@dataclass(frozen=True)
-class Part:
-    """A source, or one of a dataset's own splits."""
-
-    name: str
-    role: Split
-    notes: list[str]
-    store: Store
-    examples: Examples
-    chosen: dict[str, NDArray[np.bool_]]  # for each split, which examples are in it
+BRIEF_TOKENS = 32
 
 
 def describe(part: Part, seq_len: int, width: int) -> list[str]:
     examples = part.examples
-    is_chat = part.store.records["is_chat"][examples["record"][np.r_[True, np.diff(examples["record"]) > 0]]]
+    is_chat = part.store.records["is_chat"][examples["record"][firsts_of_records(examples)]]
     kinds = {"document": int((~is_chat).sum()), "conversation": int(is_chat.sum())}
     head = " and ".join(_counted(count, kind) for kind, count in kinds.items() if count)
     if len(examples) != len(is_chat):
@@ -40,6 +28,9 @@ def describe(part: Part, seq_len: int, width: int) -> list[str]:
         if (chosen := part.chosen[split]).any()
     ]
     details = [*(part.notes if part.role == "train" else []), *problems(part, seq_len), *held]
+    if part.role == "train" and (copies := np.count_nonzero(~np.any([*part.chosen.values()], axis=0))):
+        details.append(f"{_counted(int(copies), 'example')} left out, since the same is held out elsewhere")
+    width = width if len(part.name) + 2 <= width else 2  # under a long name, its details would leave the screen
     return [f"{part.name}  ".ljust(width) + "; ".join(facts), *(" " * width + detail for detail in details)]
 
 
@@ -54,10 +45,7 @@ def problems(part: Part, seq_len: int) -> list[str]:
         if which.any():
             first = records[which.argmax()]
             events[event] = int(which.sum()), (first["file"], first["line"])
-    return [
-        f"{count:,} {event} ({'first: ' if count > 1 else ''}{place_name(part.store.files, place)})"
-        for event, (count, place) in events.items()
-    ]
+    return [tally(count, event, place_name(part.store.files, place)) for event, (count, place) in events.items()]
 
 
 def marked(tokenizer: Any, ids: NDArray[np.int64], scored: NDArray[np.bool_], most_tokens: int) -> str:
@@ -74,11 +62,12 @@ def marked(tokenizer: Any, ids: NDArray[np.int64], scored: NDArray[np.bool_], mo
         if len(shown) > 16 * most_tokens:
             shown += "…"
             break
-        words = (
-            text(start, stop)
-            if stop - start <= most_tokens
-            else f"{text(start, start + half)}…{text(stop - half, stop)}"
-        )
+        if start == 0 and stop > half and most_tokens <= BRIEF_TOKENS:  # a prompt's end says more than its system turn
+            words = f"…{text(stop - half, stop)}"
+        elif stop - start > most_tokens:
+            words = f"{text(start, start + half)}…{text(stop - half, stop)}"
+        else:
+            words = text(start, stop)
         shown += f"[{words}]" if scored[start] else words
     return shown.replace("\n", "\\n")
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from statistics import median_high
-from typing import Any, TextIO
+from typing import TextIO
 
 from shoestring.data.layouts import find_layout, no_layout
-from shoestring.data.records import MAX_RECORD_CHARS, TOO_LARGE, Account, BadRecord
+from shoestring.data.records import MAX_RECORD_CHARS, TOO_LARGE, Account, BadRecord, Numbered
 
 _HEADER_WITHIN_LINES = 50
 
@@ -31,7 +31,7 @@ class _Header:
         return 1 if self.width == 1 else max(index for index, name in enumerate(self.names, 1) if name.strip())
 
 
-def table_rows(text: TextIO, wanted: tuple[str, ...], account: Account) -> Iterator[tuple[int, Any]]:
+def table_rows(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbered:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = iter(lambda: text.readline(MAX_RECORD_CHARS + 1), "")
     top = list(islice(lines, _HEADER_WITHIN_LINES))

@@ -1,16 +1,13 @@
-"""Joining conversations that were saved with one turn to a record."""
+"""Conversations that were saved with one turn to a record, or with their speakers' own names."""
 
-import re
 from collections.abc import Iterator
 from itertools import chain, groupby, islice
 from typing import Any
 
-from shoestring.data.layouts import find_layout, listing, plain_key
-from shoestring.data.messages import MAX_MESSAGES, REASONING_KEYS, ROLES
-from shoestring.data.records import Account, BadRecord
+from shoestring.data.layouts import SAID, SPEAKER, find_layout, key_like, listing, plain_key
+from shoestring.data.messages import MAX_MESSAGES, REASONING_KEYS, ROLES, unknown_role
+from shoestring.data.records import Account, BadRecord, Numbered
 
-Numbered = Iterator[tuple[int, Any]]
-_SPEAKER, _SAID = "role|from|speaker|sender|author", "content|value|text|message|body"
 _CONVERSATION = "(conversation|conv|chat|dialog|dialogue|session|thread)_?(id|no|number)?"
 _POSITION = "(turn|message)_?(index|idx|no|number)|turn(_?id)?|order|position"
 _OF_A_TURN = ("id", "name", "weight", "timestamp", "tool_calls", "tool_call_id", "function_call", *REASONING_KEYS)
@@ -18,11 +15,29 @@ _SAMPLE_RECORDS = 20
 _AS_TEXT = "To learn each record as a document instead, add --columns TEXT."
 
 
+def with_roles(records: Numbered, assistants: tuple[str, ...]) -> Numbered:
+    """--assistant: those speakers give the replies, and every other that has no role already is the user."""
+    names = {name.strip().casefold() for name in assistants}
+
+    def cast(value: Any, is_listed: bool) -> Any:
+        if isinstance(value, list):
+            return [cast(item, True) for item in value]
+        if not isinstance(value, dict):
+            return value
+        speaker, said = key_like(tuple(value), SPEAKER), key_like(tuple(value), SAID)
+        if not (speaker and said):
+            return value if is_listed else {key: cast(item, False) for key, item in value.items()}
+        role = "assistant" if str(value[speaker]).strip().casefold() in names else _role(value[speaker]) or "user"
+        return _message(value | {speaker: role}, speaker, said) if is_listed else value | {speaker: role}
+
+    return ((line, cast(record, False)) for line, record in records)
+
+
 def joined_turns(records: Numbered, is_json: bool, wanted: tuple[str, ...], account: Account) -> Numbered:
     """The same records; or, where they are turns, a list of turns for each conversation."""
     top = list(islice(records, 1))
     keys = tuple(top[0][1]) if top and isinstance(top[0][1], dict) else ()
-    speaker, said, group = (_key(keys, pattern) for pattern in (_SPEAKER, _SAID, _CONVERSATION))
+    speaker, said, group = (key_like(keys, pattern) for pattern in (SPEAKER, SAID, _CONVERSATION))
     layout = find_layout(keys, wanted)
     if not (speaker and said) or (layout and (layout.chosen or layout.kind == "pair")):
         return chain(top, records)
@@ -30,8 +45,11 @@ def joined_turns(records: Numbered, is_json: bool, wanted: tuple[str, ...], acco
     sample, records = [record for _, record in top if isinstance(record, dict)], chain(top, records)
     is_openai = (plain_key(speaker), plain_key(said)) == ("role", "content")
     if not (is_openai or {"user", "assistant"} <= {_role(record.get(speaker)) for record in sample}):
+        if group:
+            account.describe(f"a document a turn; to learn replies, name a {speaker} with --assistant")
         return records  # such as job titles, or the senders of letters
-    if not group and (key := _key(keys, "id")) and len({str(record.get(key)) for record in sample}) < len(sample):
+    group = group or key_like(keys, "(ticket|case)_?(id|no|number)?")
+    if not group and (key := key_like(keys, "id")) and len({str(record.get(key)) for record in sample}) < len(sample):
         group = key
     if not group and not (is_json and all(key in (speaker, said) or plain_key(key) in _OF_A_TURN for key in keys)):
         reason = f"each record is one turn, but none of {listing(keys, 30)} says which conversation it belongs to."
@@ -68,13 +86,12 @@ def _conversations(records: Numbered, speaker: str, said: str, group: str | None
 def _faults(turns: tuple[Any, ...], speaker: str) -> Iterator[tuple[int, BadRecord]]:
     if len(turns) > MAX_MESSAGES:
         yield 0, BadRecord(f"the conversation is over the limit of {MAX_MESSAGES:,} turns. Split it.")
-    position, previous = _key(tuple(turns[0]), _POSITION) if isinstance(turns[0], dict) else None, 0
+    position, previous = key_like(tuple(turns[0]), _POSITION) if isinstance(turns[0], dict) else None, 0
     for index, turn in enumerate(turns):
         if not isinstance(turn, dict):
             yield index, turn if isinstance(turn, BadRecord) else BadRecord("a turn must be an object.")
         elif not (role := _role(turn.get(speaker))):
-            found = f"a turn has the role {str(turn.get(speaker))[:40]!r}."
-            yield index, BadRecord(f"{found} Use system, user, assistant or tool. {_AS_TEXT}")
+            yield index, BadRecord(f"{unknown_role(turn.get(speaker))} {_AS_TEXT}")
         elif role == "system" and index and _role(turns[index - 1].get(speaker)) != "system":
             yield index, BadRecord("a system turn seems to start another conversation. Give each a conversation_id.")
         elif (number := str(turn.get(position)).strip()).isdecimal() and len(number) < 19:
@@ -87,10 +104,6 @@ def _faults(turns: tuple[Any, ...], speaker: str) -> Iterator[tuple[int, BadReco
 
 def _message(turn: dict[str, Any], speaker: str, said: str) -> dict[str, Any]:
     return {{speaker: "role", said: "content"}.get(key, key): value for key, value in turn.items()}
-
-
-def _key(keys: tuple[str, ...], pattern: str) -> str | None:
-    return next((key for key in keys if re.fullmatch(pattern, plain_key(key))), None)
 
 
 def _role(speaker: Any) -> str | None:

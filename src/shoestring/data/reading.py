@@ -1,0 +1,173 @@
+"""From a source's files to the texts that are tokenized, with an account of what happened on the way."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, pairwise
+from typing import Any, BinaryIO, NamedTuple
+
+from rich.progress import Progress
+
+from shoestring.config.data import DataSettings
+from shoestring.data.chat import Span, Template, is_reply
+from shoestring.data.exports import read_export
+from shoestring.data.files import DAMAGE, format_of, read_file
+from shoestring.data.jsons import BrokenJson, is_conversation
+from shoestring.data.layouts import find_layout, no_layout, read_record
+from shoestring.data.messages import name_reasoning, read_messages
+from shoestring.data.records import (
+    TOO_DEEP,
+    Account,
+    BadRecord,
+    Conversation,
+    Numbered,
+    Place,
+    TextFile,
+    check_characters,
+)
+from shoestring.data.sources import File
+from shoestring.data.tokens import PIECE_CHARS, is_guarded
+from shoestring.data.turns import joined_turns, with_roles
+from shoestring.errors import UserError
+from shoestring.terminal import notes
+
+_PROGRESS_CHARS = 2**20
+
+
+class Draft(NamedTuple):
+    """A conversation, or one piece of a document."""
+
+    place: Place
+    text: str
+    replies: list[Span] | None = None
+    repeated_tokens: int = 0
+    opens: bool = True
+    closes: bool = True
+
+
+def place_name(files: Sequence[File], place: Place) -> str:
+    return files[place[0]].name + (f":{place[1]}" if place[1] else "")
+
+
+class Reading:
+    """One pass over a source's files."""
+
+    def __init__(self, files: Sequence[File], template: Template, settings: DataSettings) -> None:
+        self.files, self.template, self.encoder, self.settings = files, template, template.encoder, settings
+        self.account = Account()
+
+    def __iter__(self) -> Iterator[Draft]:
+        kept = chars = 0
+        with Progress(console=notes, transient=True, disable=not notes.is_terminal) as bar:
+            task = bar.add_task("Tokenizing", total=len(self.files))
+            for number, file in enumerate(self.files):
+                with _opened(file) as (raw, size_bytes):
+                    for line, value in self._records(raw, file.name):
+                        for draft in self._drafts_or_skip(value, (number, line)):
+                            yield draft
+                            kept, chars = kept + draft.closes, chars + len(draft.text)
+                            if kept == self.settings.max_examples:
+                                return
+                            if chars > _PROGRESS_CHARS:
+                                chars = 0
+                                bar.update(task, completed=number + raw.tell() / size_bytes)
+
+    def _records(self, raw: BinaryIO, name: str) -> Numbered:
+        records = read_file(raw, name, self.settings, self.account)
+        if self.settings.assistant:
+            records = with_roles(records, self.settings.assistant)
+        return joined_turns(records, format_of(name) == "json", self.settings.columns, self.account)
+
+    def _drafts_or_skip(self, value: Any, place: Place) -> Iterator[Draft]:
+        begun = False
+        try:
+            item, guarded = self._item(value, place), False
+            for draft in self._chat(item, place) if isinstance(item, Conversation) else self._document(item, place):
+                begun, guarded = True, guarded or is_guarded(draft.text)
+                yield draft
+            if guarded:
+                self.account.count("with special tokens' strings kept as text; see --special-tokens", place)
+        except (BadRecord, RecursionError) as error:
+            if begun or not self.settings.skip_bad:  # half a document cannot be taken back
+                is_everything = len(self.files) == 1 and (not place[1] or "--columns" in str(error))
+                hint = "" if begun or is_everything else " To skip such records, add --skip-bad."
+                place = place[0], place[1] or getattr(error, "line", 0)
+                reason = TOO_DEEP if isinstance(error, RecursionError) else error
+                raise UserError(f"{place_name(self.files, place)}: {reason}{hint}") from None
+            self.account.count("skipped, unreadable", place)
+
+    def _item(self, value: Any, place: Place) -> str | TextFile | Conversation:
+        if isinstance(value, BadRecord):
+            raise value
+        if isinstance(value, (str, TextFile)):
+            return value
+        record = {"messages": value} if is_conversation(value) else value
+        if not isinstance(record, dict):
+            raise BadRecord(f'a record must be an object such as {{"text": "..."}}, not {value!r:.60}.')
+        layout = find_layout(tuple(record), self.settings.columns)
+        if self.settings.data_rules > 1 and not (layout and layout.chosen):
+            if export := read_export(record):
+                self.account.describe(f"exported by {export.app}")
+                if export.is_cut:
+                    self.account.count("ended before a turn with a picture or a file", place)
+                return Conversation(read_messages(export.turns))
+            if layout and layout.kind == "chat":
+                name_reasoning(record[layout.columns[0]])
+        if not layout:
+            raise no_layout(tuple(record), self.settings.columns)
+        self.account.describe(layout.description)
+        self.account.used_columns |= layout.chosen
+        return read_record(record, layout)
+
+    def _document(self, text: str | TextFile, place: Place) -> Iterator[Draft]:
+        if isinstance(text, str) and len(text) <= PIECE_CHARS and text.strip() and not self.settings.clean_text:
+            check_characters(text)
+            yield Draft(place, self.encoder.guard(text))  # most records; the rest of this costs them as much again
+            return
+        blocks = _checked([text] if isinstance(text, str) else text.blocks)
+        if self.settings.clean_text:
+            from shoestring.data.cleaning import cleaned
+
+            blocks = cleaned(blocks)
+        for index, (piece, following) in enumerate(pairwise(chain(self.encoder.pieces(blocks), [None]))):
+            assert piece
+            if index or following or piece[0].strip():
+                yield Draft(place, piece[0], None, piece[1], index == 0, following is None)
+            else:
+                self.account.count("skipped, empty", place)
+
+    def _chat(self, conversation: Conversation, place: Place) -> Iterator[Draft]:
+        if not any(map(is_reply, conversation.messages)):
+            self.account.count("skipped, with no reply", place)
+            return
+        if conversation.messages[0] == {"role": "user", "content": ""}:  # as under a merged cell
+            self.account.count("skipped, with no prompt", place)
+            return
+        if self.settings.clean_text:
+            from shoestring.data.cleaning import repaired
+
+            conversation = repaired(conversation)
+        text, replies, changes = self.template.text_and_replies(conversation)
+        for change in changes:
+            self.account.count(change, place)
+        yield Draft(place, text, replies)
+
+
+@contextmanager
+def _opened(file: File) -> Iterator[tuple[BinaryIO, int]]:
+    """Its bytes and their number. Damage that no record survives is named here."""
+    try:
+        path = file.fetch()
+        with path.open("rb") as raw:
+            yield raw, path.stat().st_size
+    except BrokenJson as error:
+        raise UserError(f"{file.name}:{error.args[0]}: {error.args[1]}") from None
+    except DAMAGE as error:
+        raise UserError(f"Cannot read {file.name}: {error}.") from None
+
+
+def _checked(blocks: Iterable[str]) -> Iterator[str]:
+    line = 1
+    for block in blocks:
+        check_characters(block, line)
+        line += block.count("\n")
+        yield block

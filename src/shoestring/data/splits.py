@@ -1,0 +1,87 @@
+"""Which of a folder's files are read, and the split that their names give them."""
+
+import re
+from collections.abc import Sequence
+from posixpath import dirname
+from typing import Literal
+
+from shoestring.data.files import format_of
+
+Split = Literal["train", "eval", "test"]
+SPLIT_OF: dict[str, Split] = {"train": "train", "test": "test"}
+SPLIT_OF |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "eval")
+_WORD = f"({'|'.join(SPLIT_OF)})"
+_SPLIT_FILE = re.compile(rf"(?:^|(?<=/)){_WORD}(?:[-_]\d[^/]*)?\.[^/]*$", re.IGNORECASE)
+_SPLIT_FOLDER = re.compile(rf"(?:^|(?<=/)){_WORD}/", re.IGNORECASE)
+_SPLIT_IN_NAME = re.compile(rf"(?<![a-z]){_WORD}(?:ing)?(?![a-z])(?!.*/)")
+_SHARD_AND_ENDING = re.compile(r"([-_]\d+-of-\d+[^./]*)?\.[a-z]+(\.gz|\.zstd?)?$")
+_ABOUT_DATA = re.compile(r"(?:^|/)(readme|licen[cs]e|metadata|dataset_infos?)\.(md|txt|rst|json)$", re.IGNORECASE)
+_EXPORTED_CHATS = re.compile(r"(.*/|)conversations(-\d+)?\.json")
+
+Family = tuple[str, str]  # what comes before and after a split's word in a name
+
+
+def named_splits(inners: Sequence[str], data_rules: int) -> dict[str, Split]:
+    """The split of each file to be read, in the same order. What lies beside splits describes or repeats them."""
+    return _by_whole_names(inners) if data_rules == 1 else _by_siblings(_by_whole_names(_without_accounts(inners)))
+
+
+def _by_whole_names(inners: Sequence[str]) -> dict[str, Split]:
+    """As in test.jsonl or test/."""
+    data = [inner for inner in inners if not _ABOUT_DATA.search(inner)]
+    tables = {inner for inner in data if format_of(inner) != "text"}
+    found = {
+        inner: match
+        for inner in data
+        if (match := (inner in tables and _SPLIT_FILE.search(inner)) or _SPLIT_FOLDER.search(inner))
+    }
+    named = {inner: SPLIT_OF[match[1].lower()] for inner, match in found.items()}
+    # Notes may have a folder called "train" or "dev", so without tables nothing else may be there.
+    is_all_split = len(named) == len(data) and "test" in named.values()
+    trained = [inner for inner in named if named[inner] == "train" and (inner in tables or is_all_split)]
+    if not trained:
+        return dict.fromkeys(inners, "train")
+    roots = tuple({inner[: found[inner].start()] for inner in trained})
+    named = {inner: split for inner, split in named.items() if inner in tables or inner.startswith(roots)}
+    has_held_out = set(named.values()) != {"train"}
+    rest = {inner for inner in data if inner not in named and not (has_held_out and inner.startswith(roots))}
+    rest |= {inner for inner in inners if rest and not inner.startswith(roots)}  # the README of notes around it
+    return {inner: named.get(inner, "train") for inner in inners if inner in named or inner in rest}
+
+
+def _by_siblings(splits: dict[str, Split]) -> dict[str, Split]:
+    """As in faq_test.jsonl, which is only a split where faq_train.jsonl lies beside it."""
+    data = {inner: _families(inner) for inner in splits if splits[inner] == "train" and not _ABOUT_DATA.search(inner)}
+    if not all(data.values()):  # among other notes, model_test.md is one more
+        data = {inner: families for inner, families in data.items() if format_of(inner) != "text"}
+    trained = {family for families in data.values() for family, split in families.items() if split == "train"}
+    held = {
+        inner: (family, split)
+        for inner, families in data.items()
+        for family, split in families.items()
+        if family in trained and split != "train"
+    }
+    folders = {dirname(inner) for inner in held}
+    wholes = {before.rstrip("-_. ") + after if before else after.lstrip("-_. ") for (before, after), _ in held.values()}
+    return {
+        inner: held[inner][1] if inner in held else split
+        for inner, split in splits.items()
+        if not (inner in data and _stem(inner) in wholes)  # faq.jsonl, which the others were cut from
+        and not (dirname(inner) in folders and _ABOUT_DATA.search(inner))
+    }
+
+
+def _families(inner: str) -> dict[Family, Split]:
+    stem = _stem(inner)
+    return {(stem[: word.start()], stem[word.end() :]): SPLIT_OF[word[1]] for word in _SPLIT_IN_NAME.finditer(stem)}
+
+
+def _stem(inner: str) -> str:
+    return _SHARD_AND_ENDING.sub("", inner.lower())
+
+
+def _without_accounts(inners: Sequence[str]) -> list[str]:
+    """An export of ChatGPT or Claude also holds the account's details, which are not to be learned."""
+    chats = {inner: found[1] for inner in inners if (found := _EXPORTED_CHATS.fullmatch(inner))}
+    roots = tuple(root for root in set(chats.values()) if f"{root}user.json" in inners or f"{root}users.json" in inners)
+    return [inner for inner in inners if inner in chats or not inner.startswith(roots)]
