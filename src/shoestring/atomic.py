@@ -18,6 +18,9 @@ def new_folder(target: Path) -> Iterator[Path]:
         partial.mkdir(parents=True)
         yield partial
         for path in (*partial.rglob("*"), partial):
+            if path.suffix == ".safetensors":  # that library makes its files private, whatever the umask
+                with suppress(OSError):  # a disk without permissions
+                    path.chmod(partial.stat().st_mode & 0o666)
             sync(path)
         discard(target)
         partial.rename(target)
@@ -52,8 +55,10 @@ def nearest_existing(path: Path) -> Path:
 
 
 def sync(path: Path) -> None:
-    with suppress(PermissionError):  # Windows cannot open a folder
-        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    is_folder = path.is_dir()
+    # Windows cannot open a folder, and many network and shared disks cannot sync one.
+    with suppress(OSError if is_folder else PermissionError):
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
         try:
             os.fsync(descriptor)
         finally:

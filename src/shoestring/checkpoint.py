@@ -1,21 +1,21 @@
 """Saving an engine as a checkpoint or as the result, and restoring it. Every worker calls these.
 
-Checkpoints use torch.distributed.checkpoint's safetensors storage, which holds no pickle. Whole tensors come to the
-first worker a file at a time, so a checkpoint is the same for any number of workers and needs no shared disk.
+Whole tensors come to the first worker a file at a time, so a checkpoint is the same for any number of workers and needs
+no shared disk.
 """
 
 import json
 import shutil
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -46,15 +46,7 @@ def save_checkpoint(
                 _describe(folder, engine, tokenizer, training)
                 _write_files(folder, weight_files, shards)
                 _write_files(folder / "optimizer", state_files, shards)
-                files = {
-                    file.relative_to(folder).as_posix(): file.stat().st_size
-                    for file in folder.rglob("*")
-                    if file.is_file()
-                }
-                manifest = {"format": FORMAT_VERSION, "step": training.step, "eval_loss": training.eval_loss}
-                (folder / MANIFEST).write_text(
-                    json.dumps({**manifest, **facts, "files": files, "checksums": checksums(folder)}, indent=2)
-                )
+                _write_manifest(folder, {"step": training.step, "eval_loss": training.eval_loss, **facts})
 
 
 def save_result(path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: save.Training) -> None:
@@ -150,33 +142,34 @@ def _new_folder(path: Path, tensors: Mapping[str, Tensor]) -> Iterator[Path]:
     try:
         with atomic.new_folder(path) as folder:
             yield folder
-    except (Exception, dcp.CheckpointException) as error:
-        cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
-        if isinstance(cause, KeyboardInterrupt):
-            raise cause from None
+    except Exception as error:
         # The Rust libraries report a failed write with no type of its own.
-        if not isinstance(cause, OSError) and "os error" not in str(cause):
+        if not isinstance(error, OSError) and "os error" not in str(error):
             raise
         free_bytes = shutil.disk_usage(atomic.nearest_existing(path)).free
         raise ShoestringError(
-            f"Could not write {path}: {getattr(cause, 'strerror', None) or cause}. It needs "
+            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. It needs "
             f"{size(sum(tensor.nbytes for tensor in tensors.values()))}, and {size(free_bytes)} is free. "
             "Earlier checkpoints are whole: make room, then resume."
         ) from error
 
 
 def _write_files(folder: Path, files: list[list[str]], shards: Shards) -> None:
-    numbers = {name: number for number, names in enumerate(files, 1) for name in names}
+    folder.mkdir(exist_ok=True)
     index: dict[str, str] = {}
     total_bytes = 0
-    for _, shard in zip(files, shards, strict=False):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")
-            on_host = {name: tensor.cpu() for name, tensor in shard.items()}  # or torch would pin memory to copy them
-            dcp.save(on_host, storage_writer=dcp.HuggingFaceStorageWriter(str(folder), numbers), no_dist=True)
-        index |= json.loads((folder / save.INDEX_FILE).read_bytes())["weight_map"]  # each call lists only its own
+    for number, shard in enumerate(islice(shards, len(files)), 1):
+        file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        save_file({name: tensor.cpu().contiguous() for name, tensor in shard.items()}, folder / file, {"format": "pt"})
+        index |= dict.fromkeys(shard, file)
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
     save.write_index(folder, index, total_bytes)
+
+
+def _write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
+    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    manifest = {"format": FORMAT_VERSION, **facts, "files": sizes, "checksums": checksums(folder)}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
 def _open(folder: Path, names: Iterable[str]) -> dict[str, Any]:

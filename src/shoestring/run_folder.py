@@ -11,19 +11,20 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 from filelock import FileLock, Timeout
 
 from shoestring import atomic
-from shoestring.config import RUN_SECTIONS, Config
+from shoestring.config import RUN_SECTIONS, Config, Name
 from shoestring.config.file import RECORD_KEY
 from shoestring.errors import UserError
 from shoestring.terminal import note
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
+TRAINING_FILE = "shoestring.json"  # beside any weights that a run saves
 _IMPLIED_SETTINGS = {"data_rules": 1}  # what a run was using if it began before the setting existed
 
 
@@ -52,22 +53,30 @@ class Checkpoint:
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: Name) -> None:
         self.path = Path(path).expanduser()
         self.config_file, self.metrics_file = self.path / "config.yaml", self.path / "metrics.jsonl"
         self.checkpoints_folder, self.model_folder = self.path / "checkpoints", self.path / "model"
         self.report_file = self.path / "report.html"
+
+    @classmethod
+    def to_create(cls, config: Config) -> Self:
+        if not config.job.out:
+            raise UserError("Name a folder for the run, as in --out runs/mine.")
+        return cls(config.job.out)
 
     @property
     def exists(self) -> bool:
         return self.config_file.is_file() and not (self.path / "config.json").exists()
 
     def command(self, name: str) -> str:
-        return f"shoestring {name} {shlex.quote(str(self.path))}"
+        return f"shoestring {name} {shlex.quote(self.path.as_posix())}"
 
     def refuse_if_used(self) -> None:
         if self.exists:
-            raise UserError(f"{self.path} already holds a run. Continue it with: {self.command('resume')}")
+            raise UserError(
+                f"{self.path} already holds a run. Give --out a new folder, or continue it: {self.command('resume')}"
+            )
         own = (self.config_file, self.metrics_file, self.checkpoints_folder, self.model_folder, self.report_file)
         for path in (*own, self.path / "config.json"):
             if path.exists():
@@ -135,6 +144,14 @@ class RunFolder:
         """Where a worker keeps its own state for the checkpoint whose manifest gives this name."""
         return self.path / "replicas" / f"worker-{worker}" / name
 
+    def replicas(self) -> list[tuple[int, Path]]:
+        """Each saved state of a worker on this disk, whole or not, with that worker's number."""
+        paths = self.path.glob("replicas/worker-*/*step-*")
+        return [(int(found[1]), path) for path in paths if (found := re.fullmatch(r"worker-(\d+)", path.parent.name))]
+
+    def paths_file(self, worker: int) -> Path:
+        return self.path / "paths" / f"worker-{worker}.json"
+
     def checkpoint_folders(self) -> list[Path]:
         """Not a user's own copies, under other names."""
         return [path for path in self.checkpoints_folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
@@ -156,9 +173,11 @@ class RunFolder:
 
     def score_checkpoint(self, step: int, eval_loss: float | None) -> None:
         checkpoint = _open_checkpoint(self.checkpoint_path(step))
-        atomic.write_text(
-            checkpoint.path / MANIFEST, json.dumps(checkpoint.manifest | {"eval_loss": eval_loss}, indent=2)
-        )
+        # The manifest gives up that file's size first, so that the checkpoint is whole between the two writes.
+        checkpoint.manifest["files"].pop(TRAINING_FILE, None)
+        training = json.loads((checkpoint.path / TRAINING_FILE).read_bytes())
+        for name, content in ((MANIFEST, checkpoint.manifest), (TRAINING_FILE, training)):
+            atomic.write_text(checkpoint.path / name, json.dumps(content | {"eval_loss": eval_loss}, indent=2))
 
     def best_checkpoint(self) -> Checkpoint | None:
         scored = [checkpoint for checkpoint in self.checkpoints() if checkpoint.eval_loss is not None]

@@ -8,19 +8,16 @@ from typing import Any
 import torch
 
 from shoestring.config import Config, Name
-from shoestring.config.sections import Compute, Numbers, Precision
 from shoestring.data import evaluation_rows
 from shoestring.errors import ShoestringError
 from shoestring.evaluate import Evaluation, Score, evaluate
 from shoestring.models.probe import examine
 from shoestring.models.source import Source, find_model, load_tokenizer
 from shoestring.parallel.crew import Crew
-from shoestring.planning.forecast import Forecast
 from shoestring.planning.hardware import Hardware, detect
-from shoestring.planning.planner import choose_numbers, make_plan
 from shoestring.planning.team import Team
-from shoestring.planning.workload import Workload
-from shoestring.run.setup import load_engine, needed_vocabulary
+from shoestring.run.loading import load_engine
+from shoestring.run.setup import make_forecast, needed_vocabulary
 from shoestring.terminal import show, show_table
 
 _TOKENS_A_PASS = {"cpu": 2048, "cuda": 32768}  # enough on a GPU to hide the transfer of parked weights
@@ -37,13 +34,15 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     first = next(iter(sources.values()))
     seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.stores)
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
-    precision, compute = _faithful_numbers(config.numbers, source, hardware)
-    work = Workload.of(source, vocabulary, examine(source), config, precision, Team(), rows=rows, seq_len=seq_len)
-    forecast = Forecast(work, hardware, config.placement, make_plan(work, hardware, config.placement, compute))
+    config, anatomy = _with_faithful_numbers(config, source, hardware), examine(source)
+    forecast = make_forecast(
+        config, source, anatomy, hardware, Team(), vocabulary=vocabulary, rows=rows, seq_len=seq_len
+    )
     forecast.refuse_unless_it_fits()
     engine, _ = load_engine(source, forecast, config, vocabulary, Crew())
     evaluation = evaluate(engine, sources)
     if not math.isfinite(evaluation.perplexity):
+        compute = forecast.plan.asked_compute
         raise ShoestringError(f"The perplexity of {source.name} is not finite in {compute}. Check its weights.")
     return evaluation
 
@@ -65,12 +64,12 @@ def display(evaluation: Evaluation, as_json: bool) -> None:
     show_table([("", *figures(evaluation)), *rows])
 
 
-def _faithful_numbers(numbers: Numbers, source: Source, hardware: Hardware) -> tuple[Precision, Compute]:
+def _with_faithful_numbers(config: Config, source: Source, hardware: Hardware) -> Config:
     """Unless asked otherwise, nothing is rounded that the model's files do not already round."""
     stored = source.config.dtype
     precision = "compact" if stored == torch.bfloat16 else "exact"
     compute = "auto" if hardware.device == "cuda" and stored == torch.bfloat16 else "fp32"
     if hardware.device == "cuda" and stored == torch.float16:
         compute = "fp16"
-    asked = {name: value for name, value in numbers if value != "auto"}
-    return choose_numbers(Numbers.model_validate({"precision": precision, "compute": compute} | asked), hardware)
+    asked = {name: value for name, value in config.numbers if value != "auto"}
+    return config.replace(**{"precision": precision, "compute": compute} | asked)

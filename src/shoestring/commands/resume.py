@@ -1,13 +1,12 @@
 """shoestring resume: continue a run from its last whole checkpoint."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from shoestring.commands.train import display
 from shoestring.config import Config, Name
-from shoestring.run.dispatch import dispatch
-from shoestring.run.session import Result
+from shoestring.run import dispatch
+from shoestring.run.result import Result
 from shoestring.run_folder import RunFolder
 
 __all__ = ["display", "resume"]
@@ -15,4 +14,4 @@ __all__ = ["display", "resume"]
 
 def resume(run: Name, data: Name | Sequence[Name] | None = None, **settings: Any) -> Result:
     """`settings` may extend the run or change where it runs and how it saves. Name `data` only if it has moved."""
-    return dispatch("resume", RunFolder(os.fspath(run)), Config.given(data=data, **settings))
+    return dispatch.resume(RunFolder(run), Config.given(data=data, **settings))

@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from shoestring.config import Config, Name
-from shoestring.run.dispatch import dispatch
-from shoestring.run.launch import new_run_folder
-from shoestring.run.session import Result
+from shoestring.run import dispatch
+from shoestring.run.result import Result
+from shoestring.run.stopping import resume_command
 from shoestring.run_folder import RunFolder
 from shoestring.terminal import show, show_table
 
 
 def train(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Result:
     """Fine-tune `model` on `data`, in the new run folder `out`."""
-    folder = new_run_folder(Config.load(model=model, data=data, **settings))
-    return dispatch("train", folder, Config.given(model=model, data=data, **settings))
+    return dispatch.train(Config.load(model=model, data=data, **settings))
 
 
 def display(result: Result, _as_json: bool = False) -> None:
@@ -31,5 +30,5 @@ def display(result: Result, _as_json: bool = False) -> None:
         show(f"Test perplexity {result.test.perplexity:.2f}")
     folder = RunFolder(result.run)
     if not result.finished:
-        show(f"The time limit stopped it at step {result.step}. Continue with: {folder.command('resume')}")
+        show(f"The time limit stopped it at step {result.step}. Continue with: {resume_command(folder)}")
     show(f"Model in {result.model}. Try it: {folder.command('chat')}")

@@ -129,7 +129,9 @@ class Saving(Section):
     """Saving and stopping"""
 
     save_every: int | None = setting(None, "Write a checkpoint every so many steps.", ge=1)
-    save_interval: Seconds = setting(900.0, "Also write one after this much time, such as 30m.")
+    save_interval: Seconds | None = setting(
+        None, "Time between checkpoints, such as 30m. By default 15 minutes, or ten times what a save takes if longer."
+    )
     keep: int = setting(2, "Newest checkpoints to keep, beside the best; 0 writes none.", ge=0)
     eval_every: int | None = setting(
         None, "Steps between evaluations. By default a few a run, where they cost little.", ge=1

@@ -1,46 +1,51 @@
-"""A run's checkpoints: writing them, rotating them, and putting an engine back where one left it."""
+"""A run's saved weights: when a checkpoint is due, writing and rotating them, and going back to one."""
 
 import secrets
 import time
-from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
 from shoestring import atomic, checkpoint
-from shoestring.config.sections import Saving
 from shoestring.engine.engine import Engine
 from shoestring.models.save import Training
+from shoestring.optim.guard import Guard
+from shoestring.run.cadence import save_interval_seconds
+from shoestring.run.paths import portable
+from shoestring.run.record import fixed_settings
+from shoestring.run.setup import Setup
 from shoestring.run_folder import Checkpoint, RunFolder, checksums
 from shoestring.terminal import note
 
 
 class Keeper:
-    """Every worker calls `restore`, `save` and `rotate`."""
+    """Every worker calls all but `is_due`."""
 
-    def __init__(self, folder: RunFolder, engine: Engine, tokenizer: PreTrainedTokenizerBase, saving: Saving) -> None:
-        self._folder, self._engine, self._tokenizer, self._saving = folder, engine, tokenizer, saving
-        self._crew, self._layout = engine.crew, [engine.plan.replicas, *engine.plan.stage_starts]
+    def __init__(self, setup: Setup, engine: Engine, folder: RunFolder, base_revision: str | None) -> None:
+        self._setup, self._engine, self._folder, self._base_revision = setup, engine, folder, base_revision
+        self._config, self._crew = portable(setup.config), engine.crew
+        self._layout = [engine.plan.replicas, *engine.plan.stage_starts]
         self._saved: tuple[int, float | None] = (0, None)  # the step and its held-out loss
-        self._saved_at = time.monotonic()
+        self._due_at = time.monotonic() + save_interval_seconds(self._config.saving)
 
-    def restore(self, saved: Checkpoint, has_weights: bool) -> None:
+    def restore(self, saved: Checkpoint, same_weights: bool) -> None:
+        """`same_weights` is whether all workers have loaded the same model."""
         self._saved, replicas = (saved.step, saved.eval_loss), saved.manifest["replicas"]
         if replicas and replicas["layout"] == self._layout:
             rank = self._crew.everyone.index
-            if checkpoint.restore_replica(
-                self._folder.replica_path(rank, replicas["name"]), self._engine, replicas["checksums"][rank]
-            ):
+            path = self._folder.replica_path(rank, replicas["name"])
+            if checkpoint.restore_replica(path, self._engine, replicas["checksums"][rank]):
                 return
             note("A worker's own state is missing or damaged, so this starts from the replicas' mean.")
         elif replicas:
-            note(
-                f"The workers are laid out anew, so this starts from the {replicas['layout'][0]} saved replicas' mean."
-            )
-        checkpoint.restore(saved, self._engine, with_weights=not has_weights)
+            count = replicas["layout"][0]
+            note(f"The workers are laid out anew, so this starts from the {count} saved replicas' mean.")
+        # Another machine may have loaded the base model, or a checkpoint of another run at that path.
+        from_checkpoint = all(self._crew.everyone.share(Path(self._setup.source.name) == saved.path))
+        checkpoint.restore(saved, self._engine, with_weights=not (same_weights and from_checkpoint))
 
     def is_due(self, step: int, eval_loss: float | None) -> bool:
-        saving = self._saving
+        saving = self._config.saving
         if not saving.keep:
             return False
         if saving.save_every and step % saving.save_every == 0:
@@ -49,35 +54,57 @@ class Keeper:
             best = self._folder.best_checkpoint()
             if best is None or eval_loss < (best.eval_loss or 0.0):
                 return True
-        return time.monotonic() - self._saved_at > saving.save_interval
+        return time.monotonic() > self._due_at
 
-    def save(self, training: Training, facts: Mapping[str, Any]) -> None:
-        folder, crew, step = self._folder, self._crew, training.step
-        if step == 0 or self._saved == (step, training.eval_loss):
+    def save(self, step: int, eval_loss: float | None, guard: Guard) -> None:
+        folder, started = self._folder, time.monotonic()
+        if step == 0 or self._saved == (step, eval_loss):
             return
-        if crew.leads:
+        if self._crew.leads:
             atomic.sync(folder.metrics_file)
         if self._saved[0] != step:
-            replicas = None
-            if self._engine.replicas_differ:
-                # The name ties the workers' files to this very checkpoint, not to another of the same step.
-                name = crew.from_leader(f"{folder.checkpoint_path(step).name}-{secrets.token_hex(4)}")
-                checkpoint.save_replica(path := folder.replica_path(crew.everyone.index, name), self._engine)
-                replicas = {"name": name, "layout": self._layout, "checksums": crew.everyone.share(checksums(path))}
-            facts = {**facts, "replicas": replicas}
-            checkpoint.save_checkpoint(folder.checkpoint_path(step), self._engine, self._tokenizer, training, facts)
-        elif crew.leads:  # only its score is new
-            folder.score_checkpoint(step, training.eval_loss)
-        self._saved, self._saved_at = (step, training.eval_loss), time.monotonic()
+            facts = {
+                "guard": asdict(guard),
+                "settings": fixed_settings(self._config),
+                "replicas": self._save_replicas(step) if self._engine.replicas_differ else None,
+            }
+            training = self._training(step, eval_loss)
+            checkpoint.save_checkpoint(
+                folder.checkpoint_path(step), self._engine, self._setup.tokenizer, training, facts
+            )
+            self._due_at = time.monotonic() + save_interval_seconds(self._config.saving, time.monotonic() - started)
+        elif self._crew.leads:  # only its score is new
+            folder.score_checkpoint(step, eval_loss)
+        self._saved = step, eval_loss
+
+    def save_result(self, step: int, eval_loss: float | None) -> None:
+        training = self._training(step, eval_loss)
+        checkpoint.save_result(self._folder.model_folder, self._engine, self._setup.tokenizer, training)
 
     def rotate(self, keep: int, step: int) -> None:
-        names = None
-        if self._crew.leads:
-            self._folder.rotate(keep, step)
-            names = [(each.manifest["replicas"] or {}).get("name") for each in self._folder.checkpoints()]
-        names = self._crew.from_leader(names)
-        ranks = f"worker-{self._crew.everyone.index}", *(f"worker-{rank}" for rank in range(len(self._crew.everyone)))
-        for path in list(self._folder.path.glob("replicas/worker-*/*step-*")):
-            is_left_over = path.parent.name not in ranks and self._crew.leads  # from a run on more workers
-            if path.name not in names and (path.parent.name == ranks[0] or is_left_over):
+        folder, crew, names = self._folder, self._crew, None
+        if crew.leads:
+            folder.rotate(keep, step)
+            names = [(each.manifest["replicas"] or {}).get("name") for each in folder.checkpoints()]
+        names = crew.from_leader(names)
+        for worker, path in folder.replicas():
+            is_left_over = crew.leads and worker >= len(crew.everyone)  # from a run on more workers
+            if path.name not in names and (worker == crew.everyone.index or is_left_over):
                 atomic.discard(path)
+
+    def _save_replicas(self, step: int) -> dict[str, Any]:
+        """Returns what the checkpoint's manifest must say of them."""
+        everyone = self._crew.everyone
+        # The name ties the workers' files to this very checkpoint, not to another of the same step.
+        name = self._crew.from_leader(f"{self._folder.checkpoint_path(step).name}-{secrets.token_hex(4)}")
+        checkpoint.save_replica(path := self._folder.replica_path(everyone.index, name), self._engine)
+        return {"name": name, "layout": self._layout, "checksums": everyone.share(checksums(path))}
+
+    def _training(self, step: int, eval_loss: float | None) -> Training:
+        return Training(
+            base_model=str(self._config.job.model),
+            base_revision=self._base_revision,
+            format="chat" if self._setup.corpus.is_chat else "text",
+            step=step,
+            eval_loss=eval_loss,
+        )

@@ -4,27 +4,16 @@ import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from platform import python_version
 from typing import Any
 
 from shoestring.config import LEARNING_SECTIONS, Config, flag
-from shoestring.data import absolute
 from shoestring.errors import UserError
+from shoestring.run.paths import DATA_PATHS
 from shoestring.run.setup import Setup
 
 # The data is held to its content, wherever it lies; the length may grow; the rest is not about learning.
-_MAY_CHANGE = {"data", "eval_data", "test_data", "order", "chat_template", "steps", "epochs", "out"}
-_MAY_CHANGE |= {"ipfs_gateway", "trust_remote_code"}
-
-
-def portable(config: Config) -> Config:
-    """With local paths made absolute, so that the run can be resumed from any directory."""
-    names = {"model": config.job.model} | config.model.model_dump(include={"tokenizer", "architecture", "guide"})
-    names["disk_folder"] = config.placement.disk_folder
-    paths = {key: Path(name).expanduser() for key, name in names.items() if name}
-    local = {key: path.absolute() for key, path in paths.items() if path.exists()}
-    return config.replace(**absolute(config.data, config.job.data), **local)
+_MAY_CHANGE = {*DATA_PATHS, "steps", "epochs", "out", "ipfs_gateway", "trust_remote_code"}
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:

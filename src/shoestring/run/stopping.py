@@ -1,10 +1,13 @@
-"""Turning Ctrl-C and SIGTERM into a request to stop after the current step."""
+"""Turning Ctrl-C and SIGTERM into a request to stop after the current step, and saying how to go on."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from os import write
+
+from shoestring.parallel.seat import under_torchrun
+from shoestring.run_folder import RunFolder
 
 
 @contextmanager
@@ -29,3 +32,8 @@ def stop_requests(quiet: bool = False) -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def resume_command(folder: RunFolder) -> str:
+    command = folder.command("resume")
+    return f"torchrun ... -m {command}, on every machine" if under_torchrun() else command

@@ -1,0 +1,39 @@
+"""The settings that name files and folders. They may differ between machines, and change between sittings."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from shoestring import atomic
+from shoestring.config import Config
+from shoestring.data import absolute
+from shoestring.parallel.crew import Crew
+from shoestring.run_folder import RunFolder
+
+MODEL_PATHS = ("model", "tokenizer", "architecture", "guide")
+DATA_PATHS = ("data", "eval_data", "test_data", "order", "chat_template")
+PATHS = (*MODEL_PATHS, *DATA_PATHS, "disk_folder", "out")
+
+
+def portable(config: Config) -> Config:
+    """With local paths made absolute, so that the run can be resumed from any directory."""
+    settings = config.flat()
+    paths = {name: Path(settings[name]).expanduser() for name in (*MODEL_PATHS, "disk_folder") if settings[name]}
+    local = {name: path.absolute() for name, path in paths.items() if path.exists()}  # the others are Hub ids
+    return config.replace(**absolute(config.data, config.job.data), **local)
+
+
+def remember_own_paths(config: Config, crew: Crew, folder: RunFolder) -> None:
+    """config.yaml has the first worker's paths. A worker whose own differ notes them on its disk, for a resume."""
+    own = {name: value for name, value in portable(config).flat().items() if name in PATHS and name != "out"}
+    first, file = crew.from_leader(own), folder.paths_file(crew.everyone.index)
+    if differing := {name: value for name, value in own.items() if value != first[name]}:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        atomic.write_text(file, json.dumps(differing, indent=2))
+    else:
+        file.unlink(missing_ok=True)
+
+
+def own_paths(crew: Crew, folder: RunFolder) -> dict[str, Any]:
+    file = folder.paths_file(crew.everyone.index)
+    return json.loads(file.read_bytes()) if file.is_file() else {}

@@ -1,0 +1,18 @@
+"""What `train` and `resume` return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from shoestring.evaluate import Evaluation
+
+
+@dataclass(frozen=True)
+class Result:
+    run: Path
+    model: Path
+    step: int
+    finished: bool  # false when the time limit stopped it
+    before: Evaluation | None = None
+    after: Evaluation | None = None
+    test: Evaluation | None = None
+    leads: bool = True  # false for the other processes under torchrun, whose machines may not have the folder
