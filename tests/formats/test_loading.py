@@ -117,6 +117,35 @@ def test_a_pushed_model_is_prompted_as_it_was_trained(llama, publish, tmp_path):
         shoestring.generate("me/tea", "The", system="Be brief.")
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", '{"model_type": "llama", "hidden_size": "x"}', "hidden_size.*expected int"),
+        ("tokenizer.json", "{}", "Name another with --tokenizer"),
+        ("generation_config.json", "{", "generation_config.json.*not a valid JSON"),  # it holds the stop tokens
+        ("shoestring.json", "{", "Cannot load the file .*shoestring.json"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
+)
+def test_a_damaged_file_is_named(llama, tmp_path, file, content, message):
+    (shutil.copytree(llama, tmp_path / "model") / file).write_text(content)
+    with pytest.raises(UserError, match=message):
+        shoestring.generate(tmp_path / "model", "Hello")
+
+
+def test_what_is_not_a_model_is_told_apart(llama, tmp_path):
+    (tmp_path / "tea.gguf").write_bytes(b"GGUF")
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora" / "adapter_config.json").write_text("{}")
+    for name, message in {
+        tmp_path / "tea.gguf": "GGUF",
+        tmp_path / "lora": "Merge it",
+        llama / "model.safetensors": "Name the folder",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            shoestring.generate(name, "Hello")
+
+
 OWN_CONFIG = """
 from transformers import LlamaConfig
 class OwnConfig(LlamaConfig):
@@ -130,18 +159,32 @@ class OwnForCausalLM(LlamaForCausalLM):
 """
 
 
-def test_a_model_with_code_of_its_own_resumes_and_exports(llama, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+@pytest.fixture
+def coded(llama, tmp_path, tmp_path_factory, monkeypatch):
+    modules = tmp_path_factory.getbasetemp() / "modules"  # one for all tests, since Python imports it once
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(modules))
     model = shutil.copytree(llama, tmp_path / "own")
     (model / "own_config.py").write_text(OWN_CONFIG)
     (model / "own_model.py").write_text(OWN_MODEL)
     classes = {"AutoConfig": "own_config.OwnConfig", "AutoModelForCausalLM": "own_model.OwnForCausalLM"}
     config = json.loads((model / "config.json").read_text()) | {"model_type": "own", "auto_map": classes}
     (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def test_a_models_code_comes_from_the_revision_that_was_named(coded, publish):
+    for commit in ("a" * 40, "b" * 40):
+        (coded / "own_model.py").write_text(f"{OWN_MODEL}    commit = {commit!r}")
+        publish(coded, "me/own", commit)
+    source = find_model("me/own", ModelSettings(revision="a" * 40, trust_remote_code=True))
+    assert load_model(source, torch.float32).commit == "a" * 40
+
+
+def test_a_model_with_code_of_its_own_resumes_and_exports(coded, llama, chats, tmp_path):
     with pytest.raises(UserError, match="--trust-remote-code"):
-        runs.train(model, chats, tmp_path / "run")
-    run = runs.train(model, chats, tmp_path / "run", trust_remote_code=True, steps=1, keep=1)
-    shutil.rmtree(model)
+        runs.train(coded, chats, tmp_path / "run")
+    run = runs.train(coded, chats, tmp_path / "run", trust_remote_code=True, steps=1, keep=1)
+    shutil.rmtree(coded)
     shoestring.resume(run, steps=3)
     runs.assert_same(run, runs.train(llama, chats, tmp_path / "plain"))
     assert (shoestring.export(run, tmp_path / "out", trust_remote_code=True).folder / "own_model.py").is_file()

@@ -78,6 +78,15 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
     assert (min(heights), max(heights)) == (0, 100)
 
 
+def test_a_run_that_went_past_its_best_says_where_that_was(tmp_path):
+    with Reporter(Reporting(), RunFolder(tmp_path), {}, [], []) as report:
+        for step, perplexity in ((0, 30.0), (10, 12.0), (20, 15.0)):
+            report.log({"step": step, "perplexity": perplexity})
+        report.write()
+    terms, figures = ([element["text"].strip() for element in Page(tmp_path).all(tag)] for tag in ("dt", "dd"))
+    assert (terms[1], figures[:2]) == ("lowest, at step 10", ["30.00 → 15.00", "12.00"])
+
+
 def test_a_failed_run_has_a_report(train, llama, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(llama)
     model.lm_head.weight.data[0, 0] = torch.nan
@@ -124,7 +133,7 @@ def test_wandb_logs_offline_to_one_run_across_a_resume(train, tmp_path, monkeypa
 
 def test_a_missing_extra_is_named_before_anything_loads(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match=r"\[wandb\]"):
+    with pytest.raises(UserError, match="pip install wandb"):
         train("no such folder", wandb="tea")
 
 

@@ -1,5 +1,6 @@
 """shoestring chat: a conversation in the terminal."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -11,6 +12,8 @@ from shoestring.generation.reply import Reply
 from shoestring.generation.screen import answer
 from shoestring.generation.speaker import Speaker, find_speakers
 from shoestring.terminal import note, show
+
+_HELP = "/clear starts again. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
 
 
 def chat(
@@ -35,12 +38,14 @@ def _converse(speakers: Mapping[str, Speaker], echo: bool) -> Iterator[Reply]:
     if is_typed:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing and history)
-        note("/clear starts again. Ctrl-C stops a reply. /exit or Ctrl-D leaves.")
+        note(_HELP)
     with suppress(EOFError):
         while (line := input("> " if is_typed and sys.stdout.isatty() else "").rstrip("\r")).strip() != "/exit":
             if line.strip() == "/clear":
                 for speaker in speakers.values():
                     speaker.turns = []
+            elif is_typed and re.fullmatch(r"/[a-z?]+", line.strip()):  # another program's command, such as /quit
+                note(_HELP)
             elif line.strip():
                 try:
                     yield answer(speakers, line, echo)

@@ -16,11 +16,12 @@ from shoestring.errors import ShoestringError, UserError
 from shoestring.models import formats
 from shoestring.models.build import load_model
 from shoestring.models.deferring import Unread
+from shoestring.models.failures import loading, no_progress_bars
 from shoestring.models.formats.files import Files
 from shoestring.models.naming import as_published, blank_like
 from shoestring.models.pushing import open_repository, push
 from shoestring.models.save import Training, published_files, write_description, write_shards
-from shoestring.models.source import Source, find_model, load_tokenizer, loading, no_progress_bars
+from shoestring.models.source import Source, find_model, load_tokenizer
 from shoestring.optim.formats import derive_seed, draw_noise, round_to_bf16
 from shoestring.planning.plan import DTYPES
 from shoestring.report.card import model_card
@@ -41,8 +42,8 @@ class Export:
 def export(model: Name | None = None, folder: Name | None = None, **settings: Any) -> Export:
     """Writes `model` to the new or empty `folder`."""
     config = Config.load(model=model, **settings)
-    if not folder:
-        raise UserError("Name a folder to export to.")
+    if not (config.job.model and folder):
+        raise UserError("Name the model and a new folder, as in: shoestring export runs/mine my-model")
     target = Path(folder).expanduser()
     _refuse_if_used(target)
     source = find_model(config.job.model, config.model)
@@ -58,9 +59,9 @@ def export(model: Name | None = None, folder: Name | None = None, **settings: An
 
 def display(result: Export, _as_json: bool = False) -> None:
     if result.format == "hf":
-        show(f"Model in {result.folder}. transformers loads it with the same weights, tokenizer and stop tokens.")
+        show(f"Model in {result.folder}. transformers loads its weights, tokenizer and stop tokens as written.")
     else:
-        show(f"Model in {result.folder}, in the {result.format} format. It reads back with the same weights.")
+        show(f"Model in {result.folder}, in the {result.format} format. Its weights read back as written.")
     if result.url:
         show(f"Pushed to {result.url}")
 

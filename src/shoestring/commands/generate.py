@@ -3,6 +3,7 @@
 from typing import Any
 
 from shoestring.config import Config, Name
+from shoestring.errors import UserError
 from shoestring.generation.reply import Reply
 from shoestring.generation.screen import answer
 from shoestring.generation.speaker import find_speakers
@@ -10,7 +11,10 @@ from shoestring.generation.speaker import find_speakers
 
 def generate(model: Name | None = None, prompt: str = "", *, echo: bool = True, **settings: Any) -> Reply:
     """The model's reply, as a string. With `echo` it is also printed as it is written."""
-    return answer(find_speakers(Config.load(model=model, **settings)), prompt, echo)
+    config = Config.load(model=model, **settings)
+    if not config.job.model:
+        raise UserError('Give the model and a prompt, as in: shoestring generate runs/mine "Hello"')
+    return answer(find_speakers(config), prompt, echo)
 
 
 def display(_reply: Reply, _as_json: bool = False) -> None:

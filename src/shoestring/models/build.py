@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,22 +18,22 @@ from shoestring.models import formats, hub
 from shoestring.models.attention import choose_attention
 from shoestring.models.chunked import ChunkedForCausalLM
 from shoestring.models.deferring import Reader, Stored, Unread, deferred, take_readers
+from shoestring.models.failures import loading, no_progress_bars
 from shoestring.models.formats.files import load_torch_file
 from shoestring.models.h3 import published
 from shoestring.models.random_start import DrawingInParallel
-from shoestring.models.source import Source, loading, no_progress_bars
+from shoestring.models.source import Source, has_own_code
 
 _EMBEDDING_ROW_MULTIPLE = 64  # matrix products are slow on odd sizes
 _WEIGHT_FILES = [f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
+_LFS_POINTER = b"version https://git-lfs"  # what a clone holds where Git LFS is not installed
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}  # as safetensors names them
 
 Readers = dict[nn.Parameter, Reader]
 
 
 def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    # A config of a remote class exists only if the user has already trusted its code.
-    remote = not type(config).__module__.startswith(("transformers.", "shoestring."))
-    model = AutoModelForCausalLM.from_config(_for_training(config), dtype=dtype, trust_remote_code=remote)
+    model = AutoModelForCausalLM.from_config(_for_training(config), dtype=dtype, trust_remote_code=has_own_code(config))
     choose_attention(model)
     return model
 
@@ -63,9 +62,8 @@ def load_model(
         else:
             model, readers = _pretrained(source, dtype, defer=unread is not None)
         _grow_embeddings(model, vocabulary)
-        with suppress(OSError):  # the file is optional
-            if source.home:
-                model.generation_config = GenerationConfig.from_pretrained(source.home, revision=source.revision)
+        if source.home and (path := hub.fetch_optional(source.home, source.revision, "generation_config.json")):
+            model.generation_config = GenerationConfig.from_pretrained(path.parent)
     if unread is not None:
         unread |= {name: readers[weight] for name, weight in model.named_parameters() if weight in readers}
     return model
@@ -150,7 +148,8 @@ def _weight_files(source: Source) -> list[Path]:
         raise UserError(f"{source.name} has no weights. To start from random ones, add --from-scratch.")
     if found.suffix != ".json":
         return [found]
-    shards = json.loads(found.read_bytes())["weight_map"].values()
+    with loading("file", str(found), Exception):
+        shards = json.loads(found.read_bytes())["weight_map"].values()
     return [_required(source, shard) for shard in sorted(set(shards))]
 
 
@@ -177,6 +176,9 @@ def _open_lazily(path: Path) -> dict[str, Stored]:
     try:
         return open_safetensors(path)
     except (SafetensorError, RuntimeError) as error:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise UserError(f"{path} is only a pointer to the weights. In its folder, run: git lfs pull") from None
         raise UserError(f"{path} is damaged: {error}") from error
 
 

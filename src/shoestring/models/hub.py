@@ -1,14 +1,29 @@
 """A model's files, in a local folder or at one commit of a Hub repository."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, resolve_revision, try_to_load_from_cache
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RevisionResolutionError
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
     """What a branch or tag stands for now, or did when the Hub was last in reach. A local path has none."""
-    return None if Path(name).exists() else resolve_revision(name, revision=revision).resolved
+    if Path(name).exists():
+        return None
+    try:
+        return resolve_revision(name, revision=revision).resolved
+    except HfHubHTTPError:  # a rate limit or a lapsed login should not lock anyone out of their own cache
+        with suppress(RevisionResolutionError):
+            return resolve_revision(name, revision=revision, local_files_only=True).resolved
+        raise
+
+
+def fetch_optional(name: str, commit: str | None, file: str) -> Path | None:
+    """Offline, a file that is not in the cache counts as one that the model lacks."""
+    with suppress(OSError):
+        return fetch(name, commit, file)
+    return None
 
 
 def fetch(name: str, commit: str | None, *files: str) -> Path | None:

@@ -4,7 +4,6 @@ import copy
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import groupby
 from pathlib import Path
@@ -18,6 +17,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from shoestring.errors import ShoestringError
 from shoestring.models import hub
+from shoestring.models.failures import loading
 from shoestring.models.naming import as_published, blank_like
 from shoestring.models.source import Source
 
@@ -38,10 +38,10 @@ class Training:
 
     @classmethod
     def of(cls, source: Source) -> Self | None:
-        with suppress(OSError):  # offline, and not in the cache
-            if path := hub.fetch(source.name, source.revision, _TRAINING_FILE):
-                return cls(**json.loads(path.read_bytes()))
-        return None
+        if not (path := hub.fetch_optional(source.name, source.revision, _TRAINING_FILE)):
+            return None
+        with loading("file", str(path), (ValueError, TypeError)):
+            return cls(**json.loads(path.read_bytes()))
 
 
 def teach_stop_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> None:

@@ -1,27 +1,24 @@
 """Finding a model and reading all of it but the weights."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError, RevisionResolutionError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from shoestring.config.sections import ModelSettings
 from shoestring.errors import UserError
 from shoestring.models import hub
 from shoestring.models.chunked.config import as_asked, join
+from shoestring.models.failures import loading, refuse_other_formats
 from shoestring.models.formats import format_of
 from shoestring.models.formats.files import ARCHIVE_ENDINGS, Files
 from shoestring.models.h3 import config as h3
 from shoestring.models.h3 import published
 from shoestring.run_folder import MANIFEST, RunFolder
-
-_NOT_SERVED = (OSError, HFValidationError, RevisionResolutionError)
 
 
 @dataclass(frozen=True)
@@ -56,16 +53,21 @@ def find_model(name: str | None, settings: ModelSettings, guide_revision: str | 
     return replace(source, config=config, guide=guide)
 
 
+def has_own_code(config: PreTrainedConfig) -> bool:
+    """A config of such a class exists only if the user has already trusted that code."""
+    return not type(config).__module__.startswith(("transformers.", "shoestring."))
+
+
 def _find_one(name: str | None, settings: ModelSettings) -> Source:
     if not name:
         raise UserError("Name a model: a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     name = _folder_or_id(name, settings.checkpoint)
-    _refuse_tensorflow(name)
+    refuse_other_formats(name)
     files, h3_file, is_local = _torch_files(Path(name)), published.file_of(name), Path(name).exists()
     base = _folder_or_id(settings.architecture) if settings.architecture else None
     if not is_local and h3.named(name):
         return _find_h3(Source(name, None, settings), base)
-    with loading("model", name):
+    with loading("model", name, Exception):
         commit = hub.commit_of(name, settings.revision)
     if h3_file:
         return _find_h3(Source(name, None, settings, commit, h3_file=h3_file), base)
@@ -81,8 +83,12 @@ def _find_one(name: str | None, settings: ModelSettings) -> Source:
 def _read_config(origin: str, settings: ModelSettings, commit: str | None = None) -> PreTrainedConfig:
     if not Path(origin).exists() and (config := h3.named(origin)):
         return config
-    with loading("model", origin):
+    with loading("model", origin, Exception):
         config = AutoConfig.from_pretrained(origin, **_hub_options(settings, commit))
+        if commit and has_own_code(config):
+            # The first build fetches the model's class, from the main branch unless told, and later ones reuse it.
+            with torch.device("meta"):
+                AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=True, code_revision=commit)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise UserError(f"{origin} is a {config.model_type} model, not a causal language model.")
     if getattr(config, "quantization_config", None):
@@ -119,19 +125,10 @@ def _torch_files(path: Path) -> Files | None:
     return files if format_of(files) else None
 
 
-def _refuse_tensorflow(name: str) -> None:
-    path = Path(name)
-    inside = [file.name for file in path.iterdir()] if path.is_dir() else [path.name]
-    has_torch = any(file.endswith((".safetensors", ".bin", ".pt")) for file in inside)
-    is_prefix = Path(f"{name}.index").is_file()
-    if is_prefix or (not has_torch and any(re.search(r"\.h5$|\.ckpt.*\.index$|^saved_model\.pb$", n) for n in inside)):
-        raise UserError(f"{name} is a TensorFlow checkpoint, and those are not supported. Convert it to PyTorch first.")
-
-
 def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     settings = source.settings
     origin = _folder_or_id(settings.tokenizer) if settings.tokenizer else source.home or h3.TOKENIZER
-    with loading("tokenizer", origin):
+    with loading("tokenizer", origin, Exception):
         tokenizer = AutoTokenizer.from_pretrained(
             origin, **_hub_options(settings, source.revision if origin == source.name else None)
         )
@@ -144,48 +141,6 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
 
 def _hub_options(settings: ModelSettings, commit: str | None) -> dict[str, Any]:
     return {"revision": commit, "trust_remote_code": settings.trust_remote_code}
-
-
-@contextmanager
-def loading(what: str, origin: str) -> Iterator[None]:
-    """Keep transformers' chatter off the terminal, and turn its failures into one line."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    except (OSError, ValueError, RevisionResolutionError) as error:
-        raise UserError(f"Cannot load the {what} {origin}: {_reason(error, what, origin)}") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-
-
-@contextmanager
-def no_progress_bars() -> Iterator[None]:
-    bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if bars:
-            transformers.logging.enable_progress_bar()
-
-
-def _reason(error: Exception, what: str, origin: str) -> str:
-    if isinstance(error.__cause__ or error, GatedRepoError):
-        return "it is gated. Accept its terms on huggingface.co, then run: hf auth login"
-    if isinstance(error, RevisionNotFoundError):
-        return "it has no branch, tag or commit of that name. Check --revision."
-    if "trust_remote_code" in str(error):
-        return "it needs Python code of its own. Add --trust-remote-code if you trust its authors."
-    if what == "model" and not Path(origin).exists() and isinstance(error, _NOT_SERVED):
-        return (
-            "there is no such folder, and the Hub did not serve it. Check the name and the connection; "
-            "for a private model run: hf auth login"
-        )
-    if what == "model" and Path(origin).is_dir() and not Path(origin, "config.json").exists():
-        return "the folder has no config.json."
-    hint = " Name another with --tokenizer." if what == "tokenizer" else ""
-    return str(error).strip().splitlines()[0] + hint
 
 
 def _folder_or_id(name: str, checkpoint: str = "last") -> str:

@@ -107,6 +107,9 @@ def _template() -> jinja2.Template:
 def _headlines(history: History, steps: int | None) -> Iterator[tuple[str, str]]:
     if len(perplexity := history.values("perplexity")):
         yield "held-out perplexity", " → ".join(map(figure, perplexity[[0, -1]][: len(perplexity)]))
+        best_step, best = history.points("perplexity")[perplexity.argmin()]
+        if figure(best) != figure(perplexity[-1]):
+            yield f"lowest, at step {best_step:,.0f}", figure(best)
     if len(test := history.values("test_perplexity")):
         yield "test perplexity", figure(test[-1])
     yield "steps", f"{history.step:,}" + (f" of {steps:,}" if steps and steps != history.step else "")
