@@ -34,7 +34,9 @@ def display(_replies: list[Reply], _as_json: bool = False) -> None:
 
 def _converse(speakers: Mapping[str, Speaker], echo: bool) -> Iterator[Reply]:
     is_typed = sys.stdin.isatty()
-    next(iter(speakers.values())).model  # noqa: B018 (loads it, before anyone types)
+    for speaker in speakers.values():
+        if not speaker.rival:
+            speaker.load()  # before anyone types
     if is_typed:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` line editing and history)

@@ -17,7 +17,7 @@ from shoestring.terminal import inert, note, show
 def answer(speakers: Mapping[str, Speaker], prompt: str, echo: bool) -> Reply:
     if not echo:
         replies = {name: speaker.reply(prompt, lambda _: None) for name, speaker in speakers.items()}
-    elif len(speakers) > 1 and sys.stdout.isatty():
+    elif len(speakers) > 1 and sys.stdout.isatty() and not speakers["tuned"].rival:
         replies = _side_by_side(speakers, prompt)
     else:
         replies = {}
@@ -34,6 +34,8 @@ def answer(speakers: Mapping[str, Speaker], prompt: str, echo: bool) -> Reply:
 
 
 def _side_by_side(speakers: Mapping[str, Speaker], prompt: str) -> dict[str, Reply]:
+    for speaker in speakers.values():
+        speaker.load()  # its progress bar would draw over the table
     texts = {name: Text() for name in speakers}
     table = Table(*(Column(name, ratio=1, overflow="fold") for name in speakers), expand=True, show_edge=False)
     table.add_row(*texts.values())

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -35,13 +34,14 @@ class Speaker:
         self.turns: list[Message] = []
         self.seat = choose_seat(source, config)
         self.rival: Speaker | None = None  # one that needs the same memory
+        self._model: PreTrainedModel | None = None
 
     def reply(self, prompt: str, show: Callable[[str], None]) -> Reply:
         """Shows the text as it comes. In a chat, the prompt and the reply join `turns`."""
         turns, ids = self._fitted([*self.turns, {"role": "user", "content": prompt}])
         wanted_tokens, context_tokens = len(ids) + self._sampling.max_tokens, self._source.context_tokens
         most_tokens = min(wanted_tokens, context_tokens or wanted_tokens)
-        model = self.model
+        model = self.load()
         stop_tokens = model.generation_config.eos_token_id
         draft = Draft(self.tokenizer, self._vocabulary, ids, stop_tokens, self._sampling, self._generator, show)
         try:
@@ -54,16 +54,18 @@ class Speaker:
             self.turns = [*turns, {"role": "assistant", "content": str(reply)}]
         return reply
 
-    @cached_property
-    def model(self) -> PreTrainedModel:
+    def load(self) -> PreTrainedModel:
+        if self._model is not None:
+            return self._model
         if self.rival:
-            vars(self.rival).pop("model", None)
+            self.rival._model = None
             gc.collect()
         model = load_seated(self._source, self.seat, self._vocabulary, self._config.job.seed)
         teach_stop_tokens(model, [self.tokenizer.eos_token_id, *self._end_of_turn()])
         # The sampling settings that a model comes with would apply on top of the user's.
         stop_tokens = model.generation_config.eos_token_id
         model.generation_config = GenerationConfig(eos_token_id=stop_tokens, pad_token_id=stop_tokens[0])
+        self._model = model
         return model
 
     def _fitted(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
