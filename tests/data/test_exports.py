@@ -51,6 +51,7 @@ EXPORTS = {
 def test_what_the_user_saw_is_learned(load, learned, write, app):
     assert learned(write("all.json", json.dumps([EXPORTS[app]] * 2))) == LEARNED * 2
     assert learned(write("one.json", json.dumps(EXPORTS[app]))) == LEARNED
+    assert learned("one.json", assistant="agent") == LEARNED
     assert f"exported by {app}" in load("all.json").summary()[0]
 
 
@@ -89,3 +90,8 @@ def test_speakers_with_names_of_their_own(learned, write, name, log):
 def test_logged_reasoning_is_not_dropped_in_silence(load, write):
     corpus = load(write("a.jsonl", [{"messages": [ASK, ANSWER | {"reasoning": "Because."}]}]))
     assert "with reasoning that the template leaves out" in "\n".join(corpus.summary())
+
+
+def test_other_tables_keep_their_words(learned, write):
+    name = write("a.csv", "from,text\nTea?,Yes.\n")
+    assert learned(name, columns=["from", "text"], assistant="agent") == LEARNED

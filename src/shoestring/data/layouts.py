@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
-from shoestring.data.messages import as_text, read_messages, read_tools, unknown_role
+from shoestring.config.data import DataSettings
+from shoestring.data.messages import as_text, read_messages, read_tools, role_of, unknown_role
 from shoestring.data.records import BadRecord, Conversation
 
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
@@ -93,7 +94,7 @@ def listing(names: Sequence[str], most: int) -> str:
     return ", ".join(" ".join(name[:60].split()) for name in names[:most]) + more
 
 
-def read_record(record: dict[str, Any], layout: Layout) -> str | Conversation:
+def read_record(record: dict[str, Any], layout: Layout, settings: DataSettings) -> str | Conversation:
     values = [record[column] for column in layout.columns]
     if layout.kind == "turn":  # one whose roles are known has been joined to the others by now
         raise BadRecord(f"{unknown_role(values[0])} Or learn it as a document, with --columns TEXT.")
@@ -105,12 +106,34 @@ def read_record(record: dict[str, Any], layout: Layout) -> str | Conversation:
         turns = _history(record[layout.history] if layout.history else None) + _pair(values, layout.columns)
     else:
         turns = values[0]
+    if _is_turns(turns):
+        turns = [_adapted(turn, settings) for turn in turns]
     messages = read_messages(turns)
     system = as_text(record[layout.system], layout.system) if layout.system else ""
     if system.strip() and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": system})
     tools = record[layout.tools] if layout.tools else None
     return Conversation(messages, read_tools(_from_json(tools, "tools") if isinstance(tools, str) else tools))
+
+
+def with_role(record: Any, assistants: Sequence[str]) -> Any:
+    """--assistant: where the record is a turn, those speakers give the replies, and other names are the user."""
+    if not isinstance(record, dict) or not (speaker := key_like(tuple(record), SPEAKER)):
+        return record
+    is_assistant = str(record[speaker]).strip().casefold() in map(str.casefold, assistants)
+    return record | {speaker: "assistant" if is_assistant else record[speaker] if role_of(record[speaker]) else "user"}
+
+
+def as_turn(record: dict[str, Any], speaker: str | None, said: str | None) -> dict[str, Any]:
+    return {{speaker: "role", said: "content"}.get(key, key): value for key, value in record.items()}
+
+
+def _adapted(turn: dict[str, Any], settings: DataSettings) -> dict[str, Any]:
+    if settings.assistant and "role" not in turn:
+        turn = as_turn(turn, key_like(tuple(turn), SPEAKER), key_like(tuple(turn), SAID))
+    if settings.data_rules > 1 and isinstance(turn.get("reasoning"), str):  # as vLLM and OpenRouter log it
+        turn = {"reasoning_content": turn["reasoning"]} | turn
+    return with_role(turn, settings.assistant) if settings.assistant else turn
 
 
 def _pair(values: list[Any], columns: Sequence[str]) -> list[Any]:

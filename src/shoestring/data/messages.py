@@ -13,7 +13,7 @@ _ROLE_NAMES = {
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "bing", "bard", "ai", "function_call"),
     "tool": ("tool", "function", "observation", "function_response", "ipython"),
 }
-ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
+_ROLES = {name: role for role, names in _ROLE_NAMES.items() for name in names}
 
 
 class WrittenFloat(float):
@@ -47,12 +47,8 @@ def read_messages(turns: Any) -> list[Message]:
     return [_message({key.strip().lower(): value for key, value in turn.items()}) for turn in turns]
 
 
-def name_reasoning(turns: Any) -> None:
-    """vLLM and OpenRouter log a reply's reasoning under a key that templates do not know."""
-    if isinstance(turns, list):
-        for turn in turns:
-            if isinstance(turn, dict) and isinstance(turn.get("reasoning"), str):
-                turn.setdefault("reasoning_content", turn["reasoning"])
+def role_of(speaker: Any) -> str | None:
+    return _ROLES.get(str(speaker).strip().lower())
 
 
 def unknown_role(speaker: Any) -> str:
@@ -66,17 +62,17 @@ def read_tools(tools: Any) -> list[Any]:
 
 
 def _message(turn: dict[str, Any]) -> Message:
-    speaker = str(turn.get("role") or turn.get("from") or "").strip().lower()
-    if speaker not in ROLES:
-        raise BadRecord(unknown_role(turn.get("role") or turn.get("from") or ""))
+    speaker = str(turn.get("role") or turn.get("from") or "").strip()
+    if not (role := role_of(speaker)):
+        raise BadRecord(unknown_role(speaker))
     key = next((key for key in ("content", "value", "text") if turn.get(key) is not None), "content")
     content = _content(turn.get(key))
     calls = turn.get("tool_calls") or turn.get("function_call")
     if key not in turn and not calls:
         raise BadRecord(f"a turn of {speaker} has no content. Its keys are: {', '.join(turn)[:200]}.")
-    if speaker == "function_call":
+    if speaker.lower() == "function_call":
         content, calls = "", _parsed(content)
-    message: Message = {"role": ROLES[speaker], "content": content}
+    message: Message = {"role": role, "content": content}
     if calls:
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     message |= {key: as_text(turn[key], key) for key in ("name", "tool_call_id", *REASONING_KEYS) if turn.get(key)}

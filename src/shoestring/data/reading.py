@@ -13,7 +13,7 @@ from shoestring.data.exports import read_export
 from shoestring.data.files import DAMAGE, format_of, read_file
 from shoestring.data.jsons import BrokenJson, is_conversation
 from shoestring.data.layouts import find_layout, no_layout, read_record
-from shoestring.data.messages import name_reasoning, read_messages
+from shoestring.data.messages import read_messages
 from shoestring.data.records import (
     TOO_DEEP,
     Account,
@@ -26,7 +26,7 @@ from shoestring.data.records import (
 )
 from shoestring.data.sources import File
 from shoestring.data.tokens import PIECE_CHARS, is_guarded
-from shoestring.data.turns import joined_turns, with_roles
+from shoestring.data.turns import joined_turns
 from shoestring.errors import UserError
 from shoestring.terminal import notes
 
@@ -73,9 +73,7 @@ class Reading:
 
     def _records(self, raw: BinaryIO, name: str) -> Numbered:
         records = read_file(raw, name, self.settings, self.account)
-        if self.settings.assistant:
-            records = with_roles(records, self.settings.assistant)
-        return joined_turns(records, format_of(name) == "json", self.settings.columns, self.account)
+        return joined_turns(records, format_of(name) == "json", self.settings, self.account)
 
     def _drafts_or_skip(self, value: Any, place: Place) -> Iterator[Draft]:
         begun = False
@@ -104,19 +102,16 @@ class Reading:
         if not isinstance(record, dict):
             raise BadRecord(f'a record must be an object such as {{"text": "..."}}, not {value!r:.60}.')
         layout = find_layout(tuple(record), self.settings.columns)
-        if self.settings.data_rules > 1 and not (layout and layout.chosen):
-            if export := read_export(record):
-                self.account.describe(f"exported by {export.app}")
-                if export.is_cut:
-                    self.account.count("ended before a turn with a picture or a file", place)
-                return Conversation(read_messages(export.turns))
-            if layout and layout.kind == "chat":
-                name_reasoning(record[layout.columns[0]])
+        if self.settings.data_rules > 1 and not (layout and layout.chosen) and (export := read_export(record)):
+            self.account.describe(f"exported by {export.app}")
+            if export.is_cut:
+                self.account.count("ended before a turn with a picture or a file", place)
+            return Conversation(read_messages(export.turns))
         if not layout:
             raise no_layout(tuple(record), self.settings.columns)
         self.account.describe(layout.description)
         self.account.used_columns |= layout.chosen
-        return read_record(record, layout)
+        return read_record(record, layout, self.settings)
 
     def _document(self, text: str | TextFile, place: Place) -> Iterator[Draft]:
         if isinstance(text, str) and len(text) <= PIECE_CHARS and text.strip() and not self.settings.clean_text:

@@ -1,50 +1,36 @@
-"""Conversations that were saved with one turn to a record, or with their speakers' own names."""
+"""Joining conversations that were saved with one turn to a record."""
 
 from collections.abc import Iterator
 from itertools import chain, groupby, islice
 from typing import Any
 
-from shoestring.data.layouts import SAID, SPEAKER, find_layout, key_like, listing, plain_key
-from shoestring.data.messages import MAX_MESSAGES, REASONING_KEYS, ROLES, unknown_role
+from shoestring.config.data import DataSettings
+from shoestring.data.layouts import SAID, SPEAKER, as_turn, find_layout, key_like, listing, plain_key, with_role
+from shoestring.data.messages import MAX_MESSAGES, REASONING_KEYS, role_of, unknown_role
 from shoestring.data.records import Account, BadRecord, Numbered
 
 _CONVERSATION = "(conversation|conv|chat|dialog|dialogue|session|thread)_?(id|no|number)?"
 _POSITION = "(turn|message)_?(index|idx|no|number)|turn(_?id)?|order|position"
 _OF_A_TURN = ("id", "name", "weight", "timestamp", "tool_calls", "tool_call_id", "function_call", *REASONING_KEYS)
-_SAMPLE_RECORDS = 20
+_SAMPLE_RECORDS = 21
 _AS_TEXT = "To learn each record as a document instead, add --columns TEXT."
 
 
-def with_roles(records: Numbered, assistants: tuple[str, ...]) -> Numbered:
-    """--assistant: those speakers give the replies, and every other that has no role already is the user."""
-    names = {name.strip().casefold() for name in assistants}
-
-    def cast(value: Any, is_listed: bool) -> Any:
-        if isinstance(value, list):
-            return [cast(item, True) for item in value]
-        if not isinstance(value, dict):
-            return value
-        speaker, said = key_like(tuple(value), SPEAKER), key_like(tuple(value), SAID)
-        if not (speaker and said):
-            return value if is_listed else {key: cast(item, False) for key, item in value.items()}
-        role = "assistant" if str(value[speaker]).strip().casefold() in names else _role(value[speaker]) or "user"
-        return _message(value | {speaker: role}, speaker, said) if is_listed else value | {speaker: role}
-
-    return ((line, cast(record, False)) for line, record in records)
-
-
-def joined_turns(records: Numbered, is_json: bool, wanted: tuple[str, ...], account: Account) -> Numbered:
+def joined_turns(records: Numbered, is_json: bool, settings: DataSettings, account: Account) -> Numbered:
     """The same records; or, where they are turns, a list of turns for each conversation."""
     top = list(islice(records, 1))
     keys = tuple(top[0][1]) if top and isinstance(top[0][1], dict) else ()
     speaker, said, group = (key_like(keys, pattern) for pattern in (SPEAKER, SAID, _CONVERSATION))
-    layout = find_layout(keys, wanted)
+    layout = find_layout(keys, settings.columns)
     if not (speaker and said) or (layout and (layout.chosen or layout.kind == "pair")):
         return chain(top, records)
-    top += islice(records, _SAMPLE_RECORDS)
+    if settings.assistant:
+        top, records = [], ((line, with_role(record, settings.assistant)) for line, record in chain(top, records))
+    top += islice(records, _SAMPLE_RECORDS - len(top))
     sample, records = [record for _, record in top if isinstance(record, dict)], chain(top, records)
     is_openai = (plain_key(speaker), plain_key(said)) == ("role", "content")
-    if not (is_openai or {"user", "assistant"} <= {_role(record.get(speaker)) for record in sample}):
+    has_both_sides = {"user", "assistant"} <= {role_of(record.get(speaker)) for record in sample}
+    if not (is_openai or has_both_sides or (group and settings.assistant)):
         if group:
             account.describe(f"a document a turn; to learn replies, name a {speaker} with --assistant")
         return records  # such as job titles, or the senders of letters
@@ -79,7 +65,7 @@ def _conversations(records: Numbered, speaker: str, said: str, group: str | None
         elif fault := next(_faults(turns, speaker), None):
             yield lines[fault[0]], fault[1]
         else:
-            yield lines[0], [_message(turn, speaker, said) for turn in turns]
+            yield lines[0], [as_turn(turn, speaker, said) for turn in turns]
         seen.add(name)
 
 
@@ -90,21 +76,13 @@ def _faults(turns: tuple[Any, ...], speaker: str) -> Iterator[tuple[int, BadReco
     for index, turn in enumerate(turns):
         if not isinstance(turn, dict):
             yield index, turn if isinstance(turn, BadRecord) else BadRecord("a turn must be an object.")
-        elif not (role := _role(turn.get(speaker))):
+        elif not (role := role_of(turn.get(speaker))):
             yield index, BadRecord(f"{unknown_role(turn.get(speaker))} {_AS_TEXT}")
-        elif role == "system" and index and _role(turns[index - 1].get(speaker)) != "system":
+        elif role == "system" and index and role_of(turns[index - 1].get(speaker)) != "system":
             yield index, BadRecord("a system turn seems to start another conversation. Give each a conversation_id.")
         elif (number := str(turn.get(position)).strip()).isdecimal() and len(number) < 19:
             if int(number) < previous:
                 yield index, BadRecord(f"the turns are not in the order of {position}. Sort them by it.")
             previous = int(number)
-    if (_role(turns[0].get(speaker)), _role(turns[-1].get(speaker))) == ("assistant", "user"):
+    if (role_of(turns[0].get(speaker)), role_of(turns[-1].get(speaker))) == ("assistant", "user"):
         yield 0, BadRecord("the turns run from a reply to a question, so may be newest first. Put the oldest first.")
-
-
-def _message(turn: dict[str, Any], speaker: str, said: str) -> dict[str, Any]:
-    return {{speaker: "role", said: "content"}.get(key, key): value for key, value in turn.items()}
-
-
-def _role(speaker: Any) -> str | None:
-    return ROLES.get(str(speaker).strip().lower())
