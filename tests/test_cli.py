@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 import yaml
 from runs import command, metrics
 
-from shoestring.cli import COMMANDS
+from shoestring.cli import COMMANDS, parse
 from shoestring.config import Config
 
 
@@ -39,6 +40,13 @@ def test_eval_prints_json(llama, chats, capsys):
         ("MODEL missing.txt", "missing.txt"),
         ("MODEL DATA --seq-length 5", "Did you mean --seq-len?"),
         ("MODEL DATA --learning-rate 5", "Did you mean --lr?"),
+        ("MODEL DATA --per-device-train-batch-size 8", "Did you mean --batch-tokens?"),
+        ("MODEL DATA --lora-rank 8", "See --help"),
+        ("--model MODEL DATA", "The model takes no flag"),
+        ("MODEL DATA --deepspeed ds.json", "shoestring import"),
+        ("MODEL DATA --json", "train does not take --json"),
+        ("MODEL DATA --device tpu", "TPUs are not supported"),
+        ("MODEL DATA --device cuda:1", "CUDA_VISIBLE_DEVICES"),
         ("MODEL DATA --config typo.yaml", "typo.yaml:2: Unknown setting epocs. Did you mean epochs?"),
         ("MODEL DATA --config missing.yaml", "missing.yaml"),
         ("MODEL DATA --steps many", "--steps cannot be 'many'"),
@@ -65,6 +73,20 @@ def test_flags_override_the_file_and_the_last_flag_wins(llama, tmp_path, capsys)
     plan = json.loads(command(capsys, "plan", llama, *flags)[1])
     assert (plan["seq_len"], plan["batch_tokens"], plan["compiles_update"]) == (16, 512, False)
     assert Config.load(tmp_path / "settings.yaml").learning.lr == 3e-4
+
+
+def test_a_mistyped_command_is_named(capsys):
+    assert command(capsys, "trian") == (2, "", "Unknown command trian. Did you mean train?\n")
+
+
+def test_help_lists_what_a_command_heeds(capsys):
+    printed = command(capsys, "resume", "--help")[1]
+    assert "--time-limit TIME" in printed and "--gpu-memory SIZE" in printed and "--lr" not in printed
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_example_in_the_help_parses(name):
+    assert parse([name, *shlex.split(COMMANDS[name].example.partition(">")[0])])[0] == name
 
 
 def test_help_needs_no_torch():

@@ -69,7 +69,7 @@ def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
         with crew.together():
             tensors = _open(checkpoint.path / folder, shapes) if crew.leads else {}
         for name, like in shapes.items():
-            whole = tensors[name][...] if crew.leads else torch.empty(like.shape, dtype=like.dtype)
+            whole = tensors[name].read() if crew.leads else torch.empty(like.shape, dtype=like.dtype)
             crew.everyone.broadcast(whole.view(-1).view(torch.uint8))
             holdings.write(name, whole)
 
@@ -90,7 +90,7 @@ def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> b
     if not all(engine.crew.everyone.share(bool(saved))):
         return False
     for name in shapes:
-        tensor_named(name).copy_(saved[name][...])
+        tensor_named(name).copy_(saved[name].read())
     engine.replicas_differ = True
     return True
 

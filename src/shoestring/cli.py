@@ -1,67 +1,114 @@
 """The command line: parse flags, call the public function of the same name, print its result."""
 
 import argparse
-import importlib
+import difflib
+import importlib.metadata
 import io
 import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from pydantic import ByteSize
+from pydantic.fields import FieldInfo
+
 from shoestring.config import SECTION_OF, SECTIONS, flag, unknown_setting
+from shoestring.config.section import Seconds, default_text
 from shoestring.errors import ShoestringError, UserError
-from shoestring.terminal import note
+from shoestring.terminal import note, show
+
+_METAVARS = ((ByteSize, "SIZE"), (Seconds, "TIME"), (int, "N"), (str, "TEXT"), (float, "X"))
 
 
 @dataclass(frozen=True)
 class Command:
     summary: str
+    example: str
     arguments: dict[str, tuple[str | None, str]]  # name: how many, help
-    settings: str  # names of sections or of single settings; as a flag where a setting has its section's name
+    settings: str  # sections by name and single settings as flags, in the order of the help
+    unlisted: str = ""  # also taken, so that one set of flags can be given to several commands
     json: bool = False
 
 
 MODEL = {"model": ("?", "A Hub id, a model folder or a run folder.")}
 DATA = {"data": ("*", "Files, folders, globs, URLs or Hub datasets.")}
-TRAINING = "seed model data learning numbers freezing syncing placement workers saving reporting"
-GENERATING = "seed model special_tokens compute device"
+TRAINING = "--seed learning data placement saving numbers model freezing workers syncing reporting"
+LOADING = "--checkpoint --revision --tokenizer --architecture --trust-remote-code"
+READING = (
+    "--seq-len --max-examples --columns --assistant --chat-template --score --special-tokens --clean-text --skip-bad "
+    "--encoding --ipfs-gateway --ipfs-limit"
+)
+GENERATING = f"sampling --seed {LOADING} --special-tokens --compute --device"
 COMMANDS = {
-    "train": Command("Fine-tune a model on your data.", {**MODEL, **DATA}, f"out {TRAINING}"),
+    "train": Command(
+        "Fine-tune a model on your data.",
+        "HuggingFaceTB/SmolLM2-135M-Instruct notes/ faq.csv --out runs/mine",
+        {**MODEL, **DATA},
+        f"--out {TRAINING}",
+    ),
     "resume": Command(
-        "Continue a run.",
+        "Continue a run, or train a finished one further.",
+        "runs/mine",
         {"run": (None, "The run folder."), "data": ("*", "Only if the data has moved: where it is now.")},
+        "--steps --epochs placement saving workers reporting --eval-data --test-data --trust-remote-code",
         TRAINING,
     ),
     "plan": Command(
-        "Say whether a run fits, where everything goes and how long it takes.", {**MODEL, **DATA}, TRAINING, True
+        "Say whether a run fits, where everything goes and how long it takes.",
+        "Qwen/Qwen3-8B --gpu-memory 23GiB --host-memory 32GiB",
+        {**MODEL, **DATA},
+        f"placement {TRAINING}",
+        "--out",
+        json=True,
     ),
-    "preview": Command("Show exactly what will be learned.", {**MODEL, **DATA}, "seed model data", True),
+    "preview": Command(
+        "Show exactly what will be learned.",
+        "HuggingFaceTB/SmolLM2-135M-Instruct notes/ faq.csv",
+        {**MODEL, **DATA},
+        f"data --seed {LOADING} --add-tokens",
+        "model",
+        json=True,
+    ),
     "eval": Command(
         "Measure loss, perplexity and token accuracy.",
+        "runs/mine test.jsonl",
         {**MODEL, **DATA},
-        "model data numbers placement evaluating",
-        True,
+        f"evaluating {READING} {LOADING} --precision --compute placement",
+        "model data numbers",
+        json=True,
     ),
     "generate": Command(
-        "Complete one prompt.", {**MODEL, "prompt": (None, "The text to answer or continue.")}, f"{GENERATING} sampling"
+        "Complete one prompt.",
+        'runs/mine "What does tea cost?"',
+        {**MODEL, "prompt": (None, "The text to answer or continue.")},
+        GENERATING,
+        "model",
     ),
-    "chat": Command("Talk to a model.", {**MODEL}, f"{GENERATING} sampling"),
+    "chat": Command("Talk to a model.", "runs/mine", {**MODEL}, GENERATING, "model"),
     "export": Command(
         "Write a model folder, or push it to the Hub.",
+        "runs/mine my-model --dtype bf16",
         {**MODEL, "folder": (None, "The folder to create.")},
-        "seed model exporting",
+        f"exporting --seed {LOADING}",
+        "model",
     ),
     "import": Command(
         "Turn a DeepSpeed, CocktailSGD or clm_model_tuning config into settings.",
+        "ds_config.json --seq-len 2048 > settings.yaml",
         {"file": (None, "The other trainer's JSON or YAML file.")},
-        "seq_len --workers",
+        "--seq-len --workers",
     ),
 }
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, usage: str, description: str) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, usage, description, formatter_class=formatter, allow_abbrev=False)
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See: {self.prog} --help")
 
@@ -88,55 +135,84 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     """The command's name and only the settings that were typed, as text for the config to validate."""
-    listing = "\n".join(f"  {name:10}{command.summary}" for name, command in COMMANDS.items())
-    top = Parser(
-        "shoestring",
-        "shoestring COMMAND ...",
-        f"Fine-tune language models on the hardware that you have.\n\ncommands:\n{listing}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
-    name = top.parse_args(argv[:1] or ["--help"]).command
+    name = _command_name(argv[0] if argv else "--help")
     parser = _command_parser(name)
     typed, extra = parser.parse_known_intermixed_args(argv[1:])
     if extra:
-        key = extra[0].partition("=")[0].lstrip("-").replace("-", "_")
-        if extra[0].startswith("-") and key not in SECTION_OF:
-            raise UserError(unknown_setting(key, as_flag=True))
-        parser.error(f"{name} does not take {extra[0]}")
+        raise UserError(_not_taken(name, extra[0]))
     return name, {key: value for key, value in vars(typed).items() if value not in (None, [])}
+
+
+def _not_taken(name: str, word: str) -> str:
+    match word.partition("=")[0].lstrip("-").replace("-", "_") if word.startswith("-") else None:
+        case "model" | "data" as key:
+            return f"The {key} takes no flag, as in: shoestring {name} {COMMANDS[name].example}"
+        case "deepspeed":
+            return f"Turn a DeepSpeed config into a --config file with: shoestring import {COMMANDS['import'].example}"
+        case "resume" | "resume_from_checkpoint":
+            return "Continue a run with: shoestring resume RUN"
+        case str(key) if key not in (*SECTION_OF, "json"):
+            return unknown_setting(key, as_flag=True)
+    return f"{name} does not take {word}. See: shoestring {name} --help"
+
+
+def _command_name(word: str) -> str:
+    if word == "--version":
+        show(f"shoestring {importlib.metadata.version('shoestring')}")
+        sys.exit(0)
+    if word in ("--help", "-h", "help"):
+        listing = [f"  {name:10}{command.summary}" for name, command in COMMANDS.items()]
+        show("usage: shoestring COMMAND ...\n\nFine-tune language models on the hardware that you have.\n")
+        show("\n".join(["commands:", *listing, "", "shoestring COMMAND --help lists a command's settings."]))
+        sys.exit(0)
+    if word not in COMMANDS:
+        nearest = difflib.get_close_matches(word, COMMANDS, 1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are: {', '.join(COMMANDS)}."
+        raise UserError(f"Unknown command {word}. {hint}")
+    return word
 
 
 def _command_parser(name: str) -> Parser:
     command = COMMANDS[name]
-    parser = Parser(f"shoestring {name}", description=command.summary, allow_abbrev=False)
-    usage = ["%(prog)s"]
+    usage = [argument.upper() + "..." * (count == "*") for argument, (count, _) in command.arguments.items()]
+    usage += ["--out RUN"] * (name == "train")
+    parser = Parser(
+        f"shoestring {name}",
+        f"%(prog)s {' '.join(usage)} [settings]",
+        f"{command.summary}\n\n  shoestring {name} {command.example}",
+    )
     for argument, (count, text) in command.arguments.items():
         parser.add_argument(argument, nargs=count, metavar=argument.upper(), help=text)
-        usage.append(argument.upper() + ("..." if count == "*" else ""))
-    parser.usage = " ".join([*usage, "[settings]"])
     parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file of settings; flags override it.")
     if command.json:
         parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    wanted = command.settings.split()
-    for part, section in SECTIONS.items():
-        group = parser.add_argument_group(section.__doc__)
-        for key, field in section.model_fields.items():
-            if part in wanted or (key in wanted and key not in SECTIONS) or flag(key) in wanted:
-                text = str(field.description).replace("%", "%%")
-                if field.default not in (None, ()) and field.default is not False:
-                    text += f" [{field.default}]"
-                group.add_argument(flag(key), help=text, **_flag_shape(field.annotation))
+    listed, taken = _settings_in(command.settings), _settings_in(f"{command.settings} {command.unlisted}")
+    sections = dict.fromkeys(SECTION_OF[key] for key in taken)
+    groups = {section: parser.add_argument_group(section.__doc__) for section in sections}
+    for key in taken:
+        field = SECTION_OF[key].model_fields[key]
+        default = default_text(field)
+        text = f"{field.description} [{default}]" if default not in ("", "off") else str(field.description)
+        groups[SECTION_OF[key]].add_argument(
+            flag(key), help=text.replace("%", "%%") if key in listed else argparse.SUPPRESS, **_flag_shape(field)
+        )
     return parser
 
 
-def _flag_shape(annotation: Any) -> dict[str, Any]:
-    if annotation is bool:
+def _settings_in(words: str) -> list[str]:
+    groups = (
+        SECTIONS[word].model_fields if word in SECTIONS else [word[2:].replace("-", "_")] for word in words.split()
+    )
+    return list(dict.fromkeys(chain.from_iterable(groups)))
+
+
+def _flag_shape(field: FieldInfo) -> dict[str, Any]:
+    if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
-    kinds = list(_leaves(annotation))
+    kinds = list(_leaves(field.annotation))
     choices = "|".join(kind for kind in kinds if isinstance(kind, str))
-    metavar = choices or ("N" if int in kinds else "TEXT" if str in kinds else "X")
-    return {"metavar": metavar, "nargs": "+" if get_origin(annotation) is tuple else None}
+    metavar = choices or next(name for kind, name in _METAVARS if kind in kinds)
+    return {"metavar": metavar, "nargs": "+" if get_origin(field.annotation) is tuple else None}
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:

@@ -103,9 +103,10 @@ class RunFolder:
         atomic.write_text(self.config_file, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
     def config(self) -> Config:
-        self.recorded()
+        self.recorded()  # refuses another kind of folder, or a newer format
         saved = Config.given(self.config_file)
-        return Config.load(self.config_file, **{k: v for k, v in _IMPLIED_SETTINGS.items() if k not in saved})
+        implied = {name: value for name, value in _IMPLIED_SETTINGS.items() if name not in saved}
+        return Config.load(self.config_file, **implied)
 
     def recorded(self) -> dict[str, Any]:
         """The facts in config.yaml that are not settings."""

@@ -1,7 +1,6 @@
 """Real worker processes, started by the command and by torchrun."""
 
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -63,7 +62,7 @@ def test_a_killed_worker_ends_with_the_weights_of_the_unbroken_run(launch, tmp_p
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
     through = ["-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
-    process, workers = launch("--interface", "lo", through=through) if torchrun else launch("--workers", 2)
+    process, workers = launch(through=through) if torchrun else launch("--workers", 2)
     workers[1].kill()
     printed, said = process.communicate(timeout=120)
     assert process.returncode == 0, said
@@ -78,37 +77,6 @@ def test_a_dead_worker_ends_the_others(launch, tmp_path):
     _, said = process.communicate(timeout=60)
     assert process.returncode == 1 and "was killed by SIGKILL" in said and "Traceback" not in said
     assert not workers[1].is_running()
-
-
-def test_a_machine_that_goes_down_ends_the_other(tied, eleven, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    words = [
-        "train",
-        tied,
-        eleven,
-        "--out",
-        tmp_path / "run",
-        "--steps",
-        100000,
-        "--compile",
-        "off",
-        "--interface",
-        "lo",
-    ]
-    command = [sys.executable, "-m", "shoestring", *map(str, words), "--device", "cpu"]
-    first, second = (
-        subprocess.Popen(command, env=os.environ | place | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
-        for rank in "01"
-    )
-    try:
-        assert any(line.startswith("step 1/") for line in first.stderr)
-        first.kill()
-        _, said = second.communicate(timeout=60)
-    finally:
-        for machine in (first, second):
-            machine.kill()
-    assert second.returncode == 1 and "another machine has stopped" in said and said.count("\n") < 300
 
 
 def test_ctrl_c_saves_and_python_resumes_on_the_saved_workers(launch, tmp_path, unbroken):

@@ -1,14 +1,19 @@
 """Kills, full disks and damaged files lose nothing that was whole."""
 
+import errno
+import os
 import random
 import resource
 import shutil
 import signal
+import stat
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 from crews import FORKING
 from runs import PLAIN, SEQ_LEN, assert_same, column, saved_steps, signalled_at, stop_at, train
@@ -140,6 +145,32 @@ def test_a_failed_write_keeps_what_was_saved(dropping, chats, tmp_path, unbroken
     assert not list(run.rglob(".*.partial"))
     shoestring.resume(run)
     assert_same(run, unbroken)
+
+
+def test_a_disk_that_cannot_sync_a_folder_still_saves(llama, chats, tmp_path, monkeypatch):
+    real_fsync = os.fsync
+
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        real_fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert saved_steps(train(llama, chats, tmp_path / "run", keep=1)) == [3]
+
+
+def test_no_file_is_open_in_a_folder_that_is_renamed(llama, chats, tmp_path, monkeypatch):
+    """Windows would refuse."""
+    run, real_rename, renamed = stop_at(1, llama, chats, tmp_path / "run", keep=1), Path.rename, []
+
+    def rename(folder, target):
+        assert not [file for file in psutil.Process().open_files() if Path(file.path).is_relative_to(folder)]
+        renamed.append(folder.name)
+        return real_rename(folder, target)
+
+    monkeypatch.setattr(Path, "rename", rename)
+    shoestring.resume(run)
+    assert "step-00000001" in renamed
 
 
 def test_too_little_disk_is_refused_before_step_one(llama, chats, tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 import json
 import shutil
 import signal
+import time
+from unittest import mock
 
 import oracle
 import pytest
@@ -23,6 +25,12 @@ from runs import (
 from tiny import save_tiny_model
 
 import shoestring
+from shoestring.config import Config
+from shoestring.config.sections import Saving
+from shoestring.evaluate import Evaluation, Score
+from shoestring.parallel.crew import Crew
+from shoestring.run import launch, session
+from shoestring.run.cadence import save_interval_seconds
 from shoestring.run_folder import RunFolder
 
 # Six steps an epoch, reshuffled for each.
@@ -197,11 +205,29 @@ def test_a_time_limit_leaves_a_model_and_a_way_on(llama, chats, tmp_path):
     assert_same(run, train(llama, chats, tmp_path / "whole"))
 
 
+def test_the_time_limit_counts_from_before_a_restart(llama, chats, tmp_path):
+    config = Config.load(model=llama, data=chats, out=tmp_path / "run", **PLAIN, time_limit="1h")
+    result = launch.start(config, Crew(), launch.Attempt(began_at=time.time() - 3600))
+    assert (result.step, result.finished) == (1, False)
+
+
+def test_slow_saves_are_spaced_out_unless_an_interval_is_given():
+    assert [save_interval_seconds(Saving(), seconds) for seconds in (0, 60, 1200)] == [900, 900, 12000]
+    assert save_interval_seconds(Saving(save_interval="5m"), 1200) == 300
+
+
+def test_a_checkpoint_that_is_scored_later_says_so_and_stays_whole(llama, chats, tmp_path):
+    run = train(llama, chats, tmp_path / "run", holdout=0.2, keep=1)
+    checkpoint = RunFolder(run).newest_intact()
+    noted = json.loads((checkpoint.path / "shoestring.json").read_text())
+    assert noted["eval_loss"] == checkpoint.eval_loss == column(run, "eval_loss")[-1]
+
+
 def test_checkpoints_are_also_written_by_time(llama, chats, tmp_path):
     assert saved_steps(train(llama, chats, tmp_path / "run", keep=5, save_interval=1e-6)) == [1, 2, 3]
 
 
-def test_the_newest_and_the_best_are_kept(llama, chats, tmp_path):
+def test_the_newest_and_the_best_are_kept(llama, chats, tmp_path, capsys):
     other = tmp_path / "other.jsonl"
     other.write_text(json.dumps({"text": "XYZ XYZ XYZ XYZ XYZ XYZ XYZ XYZ"}))
     run = train(llama, chats, tmp_path / "run", steps=12, lr=1e-2, eval_data=other, keep=1, save_every=1, eval_every=1)
@@ -209,14 +235,23 @@ def test_the_newest_and_the_best_are_kept(llama, chats, tmp_path):
     best = losses.index(min(losses)) + 1
     assert best < 9
     assert saved_steps(run) == [best, 12]
+    assert f"lowest at step {best}" in capsys.readouterr().err
     scores = {which: shoestring.eval(run, other, checkpoint=which).loss for which in ("best", "last")}
     assert scores == pytest.approx({"best": min(losses), "last": losses[-1]}, rel=1e-5)
+
+
+def test_a_run_that_did_harm_says_so(llama, chats, tmp_path, monkeypatch, capsys):
+    scores = [Evaluation.of({"chats": Score(loss, 0, 1)}) for loss in (2.0, 3.0, 2.5, 4.0)]
+    monkeypatch.setattr(session, "evaluate", mock.Mock(side_effect=scores))
+    train(llama, chats, tmp_path / "run", steps=3, holdout=0.2, keep=1, eval_every=1)
+    assert "higher than before training" in capsys.readouterr().err
 
 
 def test_a_checkpoint_is_a_plain_model_with_no_pickle(llama, chats, tmp_path):
     run = train(llama, chats, tmp_path / "run", keep=1)
     (checkpoint,) = (run / "checkpoints").iterdir()
     assert {path.suffix for path in checkpoint.rglob("*") if path.is_file()} == {".json", ".safetensors", ".jinja"}
+    assert len({path.stat().st_mode for path in run.rglob("*.*") if path.is_file() and path.name != ".lock"}) == 1
     torch.testing.assert_close(
         oracle.load(checkpoint).state_dict(), oracle.load(run / "model").state_dict(), rtol=0, atol=0
     )

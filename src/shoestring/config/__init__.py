@@ -68,17 +68,29 @@ class Config:
 
 
 SECTIONS: dict[str, type[Section]] = get_type_hints(Config)
-LEARNING_SECTIONS = (
-    "job",
-    "model",
-    "data",
-    "learning",
-    "numbers",
-    "freezing",
-    "syncing",
-)  # these decide what a run learns
+# These decide what a run learns.
+LEARNING_SECTIONS = ("job", "model", "data", "learning", "numbers", "freezing", "syncing")
 RUN_SECTIONS = (*LEARNING_SECTIONS, "placement", "workers", "saving", "reporting")
 SECTION_OF = {name: section for section in SECTIONS.values() for name in section.model_fields}
+# What people type who come from another trainer.
+_NAMES_ELSEWHERE = {
+    "out": "output output_dir",
+    "lr": "learning_rate",
+    "steps": "max_steps",
+    "epochs": "num_train_epochs",
+    "schedule": "lr_scheduler_type",
+    "warmup": "warmup_steps warmup_ratio",
+    "seq_len": "max_length max_seq_length block_size cutoff_len context_length",
+    "batch_tokens": "batch batch_size per_device_train_batch_size gradient_accumulation_steps",
+    "clip": "max_grad_norm",
+    "compute": "bf16 fp16 mixed_precision",
+    "recompute": "gradient_checkpointing",
+    "save_every": "save_steps",
+    "keep": "save_total_limit",
+    "eval_every": "eval_steps",
+    "workers": "gpus num_gpus num_processes",
+    "max_tokens": "max_new_tokens",
+}
 
 
 def flag(name: str) -> str:
@@ -87,12 +99,10 @@ def flag(name: str) -> str:
 
 def unknown_setting(name: str, as_flag: bool = False) -> str:
     spell = flag if as_flag else str
-    # A long name for a short setting ("learning_rate") is better matched by its description than by its letters.
-    words = name.replace("_", " ")
-    described = [key for key, section in SECTION_OF.items() if words in str(section.model_fields[key].description)]
-    nearest = difflib.get_close_matches(name, SECTION_OF, 1, 0.7) or described
-    nearest = nearest or difflib.get_close_matches(name, SECTION_OF, 1, 0.4)
-    hint = f"Did you mean {spell(nearest[0])}?" if nearest else "See --help for the list."
+    meanings = {alias: setting for setting, aliases in _NAMES_ELSEWHERE.items() for alias in aliases.split()}
+    meanings |= {setting: setting for setting in SECTION_OF}
+    nearest = difflib.get_close_matches(name, meanings, 1, 0.7)
+    hint = f"Did you mean {spell(meanings[nearest[0]])}?" if nearest else "See --help for the list."
     return f"Unknown setting {spell(name)}. {hint}"
 
 
@@ -119,9 +129,14 @@ def _validate(section: type[Section], values: Mapping[str, Any], places: Mapping
         return section(**{name: values[name] for name in section.model_fields if values.get(name) is not None})
     except ValidationError as error:
         first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ")
+        message = first["msg"]  # ours, behind a prefix, or pydantic's
+        reason = message.removeprefix("Value error, ") if first["type"] == "value_error" else _lowered(message)
         if not first["loc"]:
             raise UserError(reason) from None
         name = str(first["loc"][0])
         where = places[name] + name if name in places else flag(name)
-        raise UserError(f"{where} cannot be {values[name]!r:.80}: {reason[0].lower()}{reason[1:]}.") from None
+        raise UserError(f"{where} cannot be {values[name]!r:.80}: {reason}.") from None
+
+
+def _lowered(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -18,6 +19,21 @@ class Section(BaseModel):
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
+
+
+def default_text(field: FieldInfo) -> str:
+    """The default as it would be typed, or nothing where there is none."""
+    match field.default:
+        case None:
+            return ""
+        case bool(value):
+            return "on" if value else "off"
+        case tuple(values):
+            return " ".join(map(str, values))
+        case value if field.annotation is ByteSize:
+            return f"{value / 2**30:g}GiB"
+        case value:
+            return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _has_unit(size: int) -> int:
@@ -41,4 +57,5 @@ def _to_list(value: object) -> object:
 
 Bytes = Annotated[ByteSize, AfterValidator(_has_unit)]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(_to_seconds)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_to_list)]
+AS_LIST = BeforeValidator(_to_list)  # one value stands for a list of one
+Texts = Annotated[tuple[str, ...], AS_LIST]

@@ -102,7 +102,7 @@ class Keeper:
 
     def _training(self, step: int, eval_loss: float | None) -> Training:
         return Training(
-            base_model=str(self._config.job.model),
+            base_model="" if self._config.model.from_scratch else str(self._config.job.model),
             base_revision=self._base_revision,
             format="chat" if self._setup.corpus.is_chat else "text",
             step=step,

@@ -88,7 +88,7 @@ def _set_up_together(config: Config, crew: Crew, saved: SavedRun | None) -> Setu
     config = config.replace(**crew.from_leader(config.flat("placement", "reporting")))
     with crew.together():
         if saved:
-            source = source_at(saved.checkpoint, config, saved.recorded["model_revision"])
+            source = source_at(saved.checkpoint, config, saved.recorded)
         else:
             source = find_model(config.job.model, config.model)
         setup = set_up(config, source, hardware, team)
@@ -149,6 +149,6 @@ def _see_through(
         gc.collect()
         torch.cuda.empty_cache()
         checkpoint, forecast = folder.newest_intact(), replanning.applied(remedy, setup.forecast)
-        source = source_at(checkpoint, setup.config, recorded["model_revision"])
+        source = source_at(checkpoint, setup.config, recorded)
         setup = replace(setup, forecast=forecast, source=source)
         note("\n".join(forecast.lines()))

@@ -29,6 +29,7 @@ def first_record(setup: Setup) -> dict[str, Any]:
             versions[package] = version(package)
     return {
         "model_revision": setup.source.revision,
+        "guide_revision": setup.source.guide and setup.source.guide.revision,
         "versions": versions,
         "git_commit": _git_commit(),
         "data_fingerprints": setup.corpus.fingerprints,

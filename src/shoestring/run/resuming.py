@@ -74,9 +74,10 @@ def with_changes(saved: Config, settings: Mapping[str, Any]) -> Config:
     return portable(saved.replace(**given))
 
 
-def source_at(checkpoint: Checkpoint | None, config: Config, revision: str | None) -> Source:
+def source_at(checkpoint: Checkpoint | None, config: Config, recorded: Mapping[str, Any]) -> Source:
     """The checkpoint or, where there is none or this machine does not have it, the base model."""
     if checkpoint is None or not checkpoint.path.is_dir():
-        return find_model(config.job.model, config.model.model_copy(update={"revision": revision}))
+        pinned = config.model.model_copy(update={"revision": recorded["model_revision"]})
+        return find_model(config.job.model, pinned, recorded.get("guide_revision"))
     kept = config.model.model_dump(include={"router_loss", "trust_remote_code"})
     return find_model(str(checkpoint.path), ModelSettings(**kept))
