@@ -1,0 +1,24 @@
+"""Several sittings on one crew, which is slow to start. Workers cannot import test modules, so this is apart."""
+
+import signal
+
+import pytest
+from crews import resume_on, train_on
+from runs import signalled_at
+
+import shoestring
+
+
+def sit(crew, sittings):
+    """Starts or resumes each run in turn. Where there is a step to stop at, the last worker alone gets the signal."""
+    for run, settings, stop_step in sittings:
+        if stop_step:
+            signals = [signal.SIGTERM] * (crew.everyone.index == len(crew.everyone) - 1)
+            stopped = pytest.raises(shoestring.ShoestringError, match=f"Saved step {stop_step}\\.")
+            with signalled_at(stop_step, *signals), stopped:
+                train_on(crew, out=run, **settings)
+        elif "model" in settings:
+            train_on(crew, out=run, **settings)
+        else:
+            resume_on(crew, run, **settings)
+        crew.everyone.share(None)
