@@ -1,6 +1,9 @@
 """The private names of torch and transformers that we rely on. A failure here names the one that has changed."""
 
+import ast
 import copy
+import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +27,63 @@ def graphs():
     torch.compiler.reset()
     yield Graphs()
     torch.compiler.reset()
+
+
+def test_no_other_module_reaches_for_a_private_name():
+    def is_private(name):
+        return name.startswith("_") and not name.endswith("__")
+
+    found = []
+    for path in set(Path(internals.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}:
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_exit"}
+        own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
+        for node in nodes:
+            if isinstance(node, ast.Attribute) and node.attr not in own:
+                found += [f"{path.name}: {ast.unparse(node)}"] * is_private(node.attr)
+            elif isinstance(node, ast.ImportFrom):
+                names = [*node.module.split("."), *(alias.name for alias in node.names)]
+                found += [f"{path.name}: {name}" for name in names if is_private(name)]
+    assert not found
+
+
+def test_the_tracer_records_marks_and_no_operators():
+    internals.start_tracing_marks(on_gpu=False)
+    with torch.profiler.record_function("mark"):
+        torch.ones(2).sum()
+    assert [event.name() for event in internals.stop_tracing().events()] == ["mark"]
+
+
+def test_a_tensor_can_be_made_without_values():
+    class Asked(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda cls, func, *_: pytest.fail(f"{func} was run"))
+
+    made = internals.tensor_without_values(Asked, torch.empty(2**30, 2**10, device="meta"))
+    assert (type(made), made.shape, made.device.type) == (Asked, (2**30, 2**10), "cpu")
+
+
+def test_a_mixtures_experts_get_their_published_names():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(tiny_config("mixtral"))
+    names = internals.revert_weight_names(model, model.state_dict())
+    assert "model.layers.0.block_sparse_moe.experts.3.w1.weight" in names
+
+
+def test_a_models_own_code_is_saved(tmp_path):
+    (tmp_path / "own_code.py").write_text("class Own:\n    _auto_class = 'AutoModelForCausalLM'\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        model, config = __import__("own_code").Own(), tiny_config()
+        (tmp_path / "out").mkdir()
+        internals.save_own_code(model, tmp_path / "out", config)
+    assert (tmp_path / "out" / "own_code.py").exists()
+    assert config.auto_map == {"AutoModelForCausalLM": "own_code.Own"}
+
+
+def test_a_model_says_how_it_takes_a_cache_and_what_stays_in_fp32():
+    model = from_config(tiny_config())
+    assert internals.cache_argument() in inspect.signature(model.forward).parameters
+    assert internals.fp32_modules(model) == set()
 
 
 def test_the_processor_says_whether_it_has_bf16():

@@ -26,7 +26,7 @@ class UserError(ShoestringError):
     exit_status = 2
 
 
-def import_extra(module: str, _extra: str = "") -> ModuleType:
+def import_extra(module: str) -> ModuleType:
     """An optional dependency. Each is a package with the name of its top module."""
     try:
         return importlib.import_module(module)

@@ -1,5 +1,9 @@
-"""Every use of a private name of torch or transformers. tests/test_internals.py fails when one of them changes."""
+"""Every use of a private name of torch or transformers. tests/test_internals.py fails when one of them changes.
 
+Imports are made where they are needed, so that such a change breaks one feature and not every command.
+"""
+
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,6 +40,48 @@ def is_compiler_failure(error: BaseException) -> bool:
     from torch._dynamo.exc import TorchDynamoException
 
     return isinstance(error, TorchDynamoException)
+
+
+def start_tracing_marks(on_gpu: bool) -> None:
+    """`record_function` marks and the GPU's kernels. The public profiler cannot leave out every operator."""
+    wanted = torch.autograd.profiler.profile(use_kineto=True, use_device="cuda" if on_gpu else None)
+    arguments: Any = wanted.config(), wanted.kineto_activities
+    torch.autograd._prepare_profiler(*arguments)
+    torch.autograd._enable_profiler(*arguments, {torch._C._profiler.RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+
+
+def stop_tracing() -> Any:
+    return torch.autograd._disable_profiler()
+
+
+def tensor_without_values(kind: Any, like: Tensor) -> Any:
+    """Of a subclass whose `__torch_dispatch__` takes every operation."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype)
+
+
+def revert_weight_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The public way is `save_pretrained`, which needs the whole model at once."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
+
+
+def save_own_code(model: Any, folder: Path, config: Any) -> None:
+    """Of a model that was loaded with `trust_remote_code`, as `save_pretrained` does."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    custom_object_save(model, folder, config)
+
+
+def cache_argument() -> str:
+    """The name under which `generate` passes a cache, which changed during version 5."""
+    from transformers.generation.utils import ALL_CACHE_NAMES
+
+    return ALL_CACHE_NAMES[0]
+
+
+def fp32_modules(model: Any) -> set[str]:
+    return set(model._keep_in_fp32_modules_strict or ())
 
 
 def attention_name(config: Any) -> str:

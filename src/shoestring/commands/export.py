@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, P
 from shoestring import atomic
 from shoestring.config import Config, Name
 from shoestring.errors import ShoestringError, UserError
+from shoestring.internals import fp32_modules
 from shoestring.models import formats
 from shoestring.models.build import load_model
 from shoestring.models.deferring import Unread
@@ -101,7 +102,7 @@ def _values(model: PreTrainedModel, unread: Unread, narrower: torch.dtype | None
     """Each is read and rounded when it is asked for and then let go, so the model need not fit in RAM."""
     tensors = model.state_dict(keep_vars=True)
     first_names = {weight: name for name, weight in model.named_parameters()}
-    stay_wide = set(model._keep_in_fp32_modules_strict or ())
+    stay_wide = fp32_modules(model)
 
     def value_of(name: str) -> Tensor:
         if not isinstance(tensor := tensors[name], nn.Parameter):

@@ -59,7 +59,7 @@ def _saved(folder: Path) -> dict[str, list[str]]:
 
 
 def _listed(base: str, config: str) -> dict[str, list[str]]:
-    datasets = import_extra("datasets", "datasets")
+    datasets = import_extra("datasets")
     try:
         builder = datasets.load_dataset_builder(base, config or None)
     except Exception as error:  # the library has no common base for its failures

@@ -1,6 +1,8 @@
 """Choosing the fastest attention that still computes what the model defines."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -12,7 +14,7 @@ from shoestring.models import documents
 from shoestring.models.chunked import ChunkedForCausalLM
 
 Attention = Literal["own", "flex", "documents"]
-_FUNCTIONS = AttentionInterface()
+_FLEX, _FUNCTIONS = "flex_attention", AttentionInterface()
 
 
 def choose_attention(model: PreTrainedModel) -> None:
@@ -45,14 +47,29 @@ def can_split_documents(model: PreTrainedModel) -> bool:
 
 def use_attention(model: PreTrainedModel, attention: Attention) -> None:
     if attention != "own":
-        name = "flex_attention" if attention == "flex" else documents.NAME
-        _route_gptj(model, name) if _is_routed_gptj(model) else model.set_attn_implementation(name)
+        _switch(model, _FLEX if attention == "flex" else documents.NAME)
+
+
+@contextmanager
+def without_flex(model: PreTrainedModel) -> Iterator[None]:
+    with ExitStack() as undo:
+        if _name(model) == _FLEX:
+            undo.callback(_switch, model, _FLEX)
+            _switch(model, "sdpa")
+        yield
+
+
+def _switch(model: PreTrainedModel, name: str) -> None:
+    if _is_routed_gptj(model):
+        _route_gptj(model, name)
+    else:
+        model.set_attn_implementation(name)
 
 
 def _name(model: PreTrainedModel) -> str:
-    if internals.unfused_gptj_attention(model):
-        return "sdpa"
-    return internals.attention_name(model.config.get_text_config())
+    return internals.attention_name(
+        model.get_decoder().config if _is_routed_gptj(model) else model.config.get_text_config()
+    )
 
 
 def _takes_any_attention(model: PreTrainedModel) -> bool:

@@ -12,6 +12,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from shoestring.internals import tensor_without_values
+
 Reader = Callable[[], Tensor]
 Unread = dict[str, Reader]
 
@@ -33,7 +35,7 @@ class _Deferred(Tensor):
     read: Reader
 
     def __new__(cls, like: Tensor, read: Reader) -> Self:
-        made = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype)
+        made = tensor_without_values(cls, like)
         made.read = read
         return made
 

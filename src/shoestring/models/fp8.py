@@ -10,7 +10,7 @@ _SIDE_MULTIPLE = 16  # which the kernels need
 
 
 def use_fp8(blocks: Iterable[nn.Module], emulate: bool) -> None:
-    float8 = import_extra("torchao.float8", "fp8")
+    float8 = import_extra("torchao.float8")
     config = float8.Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
 
     def suits(module: nn.Module, _name: str) -> bool:

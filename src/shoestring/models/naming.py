@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+
+from shoestring.internals import revert_weight_names
 
 
 def blank_like(model: PreTrainedModel) -> PreTrainedModel:
@@ -17,5 +18,4 @@ def blank_like(model: PreTrainedModel) -> PreTrainedModel:
 
 def as_published(blank: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """GPT-NeoX's head has another name there, and a mixture has a tensor for each expert."""
-    # The public way is `save_pretrained`, which needs the whole model at once.
-    return revert_weight_conversion(blank, dict(tensors))
+    return revert_weight_names(blank, dict(tensors))

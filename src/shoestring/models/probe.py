@@ -17,6 +17,7 @@ from shoestring.errors import UserError
 from shoestring.models.build import from_config, skeleton
 from shoestring.models.chunked import ChunkedForCausalLM
 from shoestring.models.chunked.slots import Row
+from shoestring.models.chunked.stack import ChunkedStack
 from shoestring.models.layout import Anatomy, block_modules, find_blocks, weight_names
 from shoestring.models.routing import Routing
 from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, shrunken
@@ -109,7 +110,7 @@ def _examine_chunked(source: Source, real: ChunkedForCausalLM, ids: Tensor) -> A
                 setattr(config.get_text_config(), window, 2 * _CHUNK_TOKENS)
         with suppress(Exception):
             if (model := _narrow_model(config, real, ids)) and _is_causal(model, ids) and _obeys_masks(model, ids):
-                stack = Stack(model, replace(_dissect(model, ids), splits=True))
+                stack = ChunkedStack(model, replace(_dissect(model, ids), splits=True))
                 if _agree(_staged_gradients(stack, ids), _own_gradients(stack, ids)):
                     return _measured(model, stack.anatomy, ids)
     raise UserError(

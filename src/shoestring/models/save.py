@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.dynamic_module_utils import custom_object_save
 
 from shoestring.errors import ShoestringError
+from shoestring.internals import save_own_code
 from shoestring.models import hub
 from shoestring.models.failures import loading
 from shoestring.models.naming import as_published, blank_like
@@ -64,7 +64,7 @@ def write_description(
     for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
         part.name_or_path = ""  # transformers leaves out only the outermost config's, and it may be a local path
     if model.is_remote_code():  # nothing could load the folder without it
-        custom_object_save(model, folder, config)
+        save_own_code(model, folder, config)
     config.save_pretrained(folder)
     # `save_pretrained` would refuse sampling settings that many published models have.
     model.generation_config.to_json_file(folder / "generation_config.json")

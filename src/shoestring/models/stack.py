@@ -47,11 +47,6 @@ def summed_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -
 class Stack:
     """A model that cannot be split has two stages: all of it up to the head's input, and the head."""
 
-    def __new__(cls, model: PreTrainedModel, anatomy: Anatomy, *_: object) -> "Stack":
-        from shoestring.models.chunked.stack import ChunkedStack  # which builds on this class
-
-        return super().__new__(ChunkedStack if anatomy.bridge else cls)
-
     def __init__(self, model: PreTrainedModel, anatomy: Anatomy, router_loss: float | None = None) -> None:
         self.model, self.anatomy = model, anatomy
         self.unread: Unread = {}  # weights whose values are still in the model's files

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from shoestring.models.attention import without_flex
+
 
 class _Watcher(TorchFunctionMode):
     def __init__(self) -> None:
@@ -42,8 +44,6 @@ def watching_attention(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> I
             undo.enter_context(
                 block.register_forward_hook(lambda *_: setattr(watcher, "block", None), always_call=True)
             )
-        if model.config._attn_implementation == "flex_attention":  # it is compiled, so nothing can look into it
-            undo.callback(model.set_attn_implementation, "flex_attention")
-            model.set_attn_implementation("sdpa")
-        with torch.compiler.set_stance("force_eager"), watcher:  # nor into a compiled block
+        # Nothing can look into compiled code.
+        with without_flex(model), torch.compiler.set_stance("force_eager"), watcher:
             yield watcher.weights

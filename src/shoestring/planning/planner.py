@@ -27,7 +27,7 @@ def choose_numbers(numbers: Numbers, hardware: Hardware) -> tuple[Precision, Com
             raise UserError(
                 f"--compute fp8 needs a GPU of the RTX 40 series, an H100 or newer. This is {hardware.name}."
             )
-        import_extra("torchao.float8", "fp8")
+        import_extra("torchao.float8")
     return (
         ("compact" if hardware.has_bf16 else "exact") if numbers.precision == "auto" else numbers.precision,
         ("bf16" if hardware.has_bf16 else without_bf16) if numbers.compute == "auto" else numbers.compute,

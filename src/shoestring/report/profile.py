@@ -1,7 +1,7 @@
 """A Chrome trace of two steps, and a table of where their time and FLOPs go.
 
-It records the engine's marks and the GPU's kernels. `torch.profiler.profile` cannot leave out the operators, of which
-a step has so many that recording them runs a 135M model out of memory, so this drives the tracer beneath it.
+It records the engine's marks and the GPU's kernels. A step has so many operators that recording them too would run a
+135M model out of memory.
 """
 
 import os
@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C._profiler import RecordScope
-from torch.autograd import DeviceType, _disable_profiler, _enable_profiler, _prepare_profiler, profiler
+from torch.autograd import DeviceType, profiler
 
+from shoestring.internals import start_tracing_marks, stop_tracing
 from shoestring.report.page import figure
 from shoestring.terminal import note
 
@@ -40,9 +40,7 @@ class Profiler:
             if len(self._steps) == _TRACED_STEPS:
                 self.close()
         elif not self._done:
-            wanted = profiler.profile(use_kineto=True, use_device="cuda" if line["gpu_bytes"] else None)
-            _prepare_profiler(wanted.config(), wanted.kineto_activities)
-            _enable_profiler(wanted.config(), wanted.kineto_activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+            start_tracing_marks(on_gpu=bool(line["gpu_bytes"]))
             self._tracing = True
 
     def close(self) -> None:
@@ -51,7 +49,7 @@ class Profiler:
         was_tracing, self._tracing, self._done = self._tracing, False, True
         if was_tracing and torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        trace: Any = _disable_profiler() if was_tracing else None
+        trace: Any = stop_tracing() if was_tracing else None
         if not self._steps:
             note("No profile was taken: it needs at least two steps.")
             return

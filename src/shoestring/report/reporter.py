@@ -23,7 +23,7 @@ from shoestring.terminal import inert, note
 def check(reporting: Reporting) -> None:
     for extra in ("tensorboard", "wandb"):
         if getattr(reporting, extra):
-            import_extra(extra, extra)
+            import_extra(extra)
 
 
 class Reporter:

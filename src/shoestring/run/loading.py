@@ -6,6 +6,7 @@ from pathlib import Path
 from shoestring.config import Config
 from shoestring.engine.engine import Engine, Learner
 from shoestring.models.build import load_model
+from shoestring.models.chunked.stack import ChunkedStack
 from shoestring.models.deferring import Unread
 from shoestring.models.source import Source
 from shoestring.models.stack import Stack
@@ -27,7 +28,8 @@ def load_engine(source: Source, forecast: Forecast, config: Config, vocabulary: 
             if turn == crew.local_rank:
                 unread: Unread = {}
                 model = load_model(source, STORED_DTYPES[forecast.plan.precision], vocabulary, seed, unread)
-                stack = Stack(model, work.anatomy, source.settings.router_loss)
+                kind = ChunkedStack if work.anatomy.bridge else Stack
+                stack = kind(model, work.anatomy, source.settings.router_loss)
                 stack.unread = unread
                 checksum = _sample_checksum(stack)
                 engine = Engine(stack, forecast.plan, crew, learner, Path(forecast.hardware.disk_folder))

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers import initialization as init
-from transformers.generation.utils import ALL_CACHE_NAMES
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from shoestring.internals import cache_argument
 from shoestring.models.h3.config import H3Config
 from shoestring.models.h3.ssm import Diagonal, Shift
 
-_CACHE_ARGUMENT = ALL_CACHE_NAMES[0]  # transformers renamed it during version 5
+_CACHE_ARGUMENT = cache_argument()
 
 
 @dataclass
