@@ -1,9 +1,11 @@
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 import yaml
 from runs import command, metrics
 
@@ -49,7 +51,7 @@ def test_eval_prints_json(llama, chats, capsys):
         ("MODEL DATA --device cuda:1", "CUDA_VISIBLE_DEVICES"),
         ("MODEL DATA --config typo.yaml", "typo.yaml:2: Unknown setting epocs. Did you mean epochs?"),
         ("MODEL DATA --config missing.yaml", "missing.yaml"),
-        ("MODEL DATA --steps many", "--steps cannot be 'many'"),
+        ("MODEL DATA --steps many", "--steps cannot be 'many': give a whole number."),
         ("MODEL DATA --gpu-memory 23", "such as 23GiB"),
         ("MODEL DATA --nesterov", "--momentum"),
         ("MODEL unanswered.jsonl", "nothing to score"),
@@ -73,6 +75,19 @@ def test_flags_override_the_file_and_the_last_flag_wins(llama, tmp_path, capsys)
     plan = json.loads(command(capsys, "plan", llama, *flags)[1])
     assert (plan["seq_len"], plan["batch_tokens"], plan["compiles_update"]) == (16, 512, False)
     assert Config.load(tmp_path / "settings.yaml").learning.lr == 3e-4
+
+
+def test_plan_says_when_the_checkpoints_would_not_fit(llama, capsys, monkeypatch):
+    assert command(capsys, "plan", llama)[2] == ""
+    usage = shutil.disk_usage(llama)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
+    assert "The run folder takes up to" in command(capsys, "plan", llama)[2]
+
+
+def test_a_gpu_that_this_torch_cannot_use_is_pointed_out(llama, chats, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(shutil, "which", {"nvidia-smi": "/usr/bin/nvidia-smi"}.get)
+    assert "CUDA build" in command(capsys, "train", llama, chats, "--out", tmp_path / "run", "--steps", 1)[2]
 
 
 def test_a_mistyped_command_is_named(capsys):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import shutil
@@ -81,6 +82,8 @@ class RunFolder:
         for path in (*own, self.path / "config.json"):
             if path.exists():
                 raise UserError(f"{path} is in the way of the run. Give --out a new folder.")
+        if not (nearest := atomic.nearest_existing(self.path)).is_dir() or not os.access(nearest, os.W_OK):
+            raise UserError(f"{nearest} is not a folder that you can write in. Give --out another place.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -114,7 +117,9 @@ class RunFolder:
             recorded = yaml.safe_load(self.config_file.read_bytes())[RECORD_KEY]
             _refuse_newer(recorded["format"], self.path)
         except (OSError, yaml.YAMLError, KeyError, TypeError):
-            raise UserError(f"{self.path} is not a run folder: it has no config.yaml written by a run.") from None
+            around = next((run for run in map(RunFolder, self.path.parents) if run.metrics_file.exists()), None)
+            reason = f"name {around.path} itself" if around else "it has no config.yaml written by a run"
+            raise UserError(f"{self.path} is not a run folder: {reason}.") from None
         return recorded
 
     def metrics(self) -> list[dict[str, Any]]:

@@ -175,3 +175,9 @@ def test_every_key_is_reported_without_torch_and_the_result_trains(content, writ
 def test_refusals_name_the_key(content, message, write):
     with pytest.raises(UserError, match=message):
         shoestring.import_config(write(content))
+
+
+def test_imported_settings_are_not_imported_again(tmp_path):
+    (tmp_path / "settings.yaml").write_text("optimizer: adamw\nprecision: exact\noffload: host\n")
+    with pytest.raises(shoestring.UserError, match="needs no import"):
+        shoestring.import_config(tmp_path / "settings.yaml")

@@ -21,6 +21,7 @@ from shoestring.config import Config
 from shoestring.parallel import network, supervisor
 from shoestring.parallel.circle import News
 from shoestring.parallel.crew import Crew
+from shoestring.parallel.seat import Seat
 from shoestring.planning.hardware import detect
 from shoestring.run import setup
 
@@ -91,6 +92,11 @@ def test_a_silent_machine_is_noted_and_then_given_up(capsys):
     assert "does not answer" in capsys.readouterr().err
     with pytest.raises(ShoestringError, match="has not answered"):
         supervisor._raise_unless_a_restart_may_help([{}], news)
+
+
+def test_a_worker_that_only_lost_its_peer_is_not_blamed():
+    crash = {"time": 0, "crash": "Traceback:\nRuntimeError: [pair.cc:553] Connection closed by peer [10.0.0.2]:1746.\n"}
+    assert supervisor._cause([Seat(0, 2, 0, 1, "")], [1], [crash]) == ("Another worker died", "")
 
 
 def test_the_interface_follows_the_route():

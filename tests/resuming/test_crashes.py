@@ -164,13 +164,15 @@ def test_no_file_is_open_in_a_folder_that_is_renamed(llama, chats, tmp_path, mon
     run, real_rename, renamed = stop_at(1, llama, chats, tmp_path / "run", keep=1), Path.rename, []
 
     def rename(folder, target):
-        assert not [file for file in psutil.Process().open_files() if Path(file.path).is_relative_to(folder)]
+        held = [*psutil.Process().open_files(), *psutil.Process().memory_maps()]
+        assert not [file.path for file in held if Path(file.path).is_relative_to(folder)]
         renamed.append(folder.name)
         return real_rename(folder, target)
 
     monkeypatch.setattr(Path, "rename", rename)
     shoestring.resume(run)
-    assert "step-00000001" in renamed
+    shoestring.export(run, tmp_path / "exported")
+    assert {"step-00000001", ".model.partial", ".exported.partial"} <= set(renamed)
 
 
 def test_too_little_disk_is_refused_before_step_one(llama, chats, tmp_path, monkeypatch):

@@ -163,6 +163,10 @@ def test_a_folder_holds_one_run(llama, chats, tmp_path):
         shoestring.resume(run)
     with pytest.raises(shoestring.UserError, match="in the way"):
         train(llama, chats, llama)
+    with pytest.raises(shoestring.UserError, match="not a folder that you can write in"):
+        train(llama, chats, chats / "run")
+    with pytest.raises(shoestring.UserError, match="itself"):
+        shoestring.resume(run / "checkpoints" / "step-00000001")
     assert saved_steps(run) == [1]
 
 

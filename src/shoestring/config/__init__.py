@@ -129,8 +129,7 @@ def _validate(section: type[Section], values: Mapping[str, Any], places: Mapping
         return section(**{name: values[name] for name in section.model_fields if values.get(name) is not None})
     except ValidationError as error:
         first = error.errors()[0]
-        message = first["msg"]  # ours, behind a prefix, or pydantic's
-        reason = message.removeprefix("Value error, ") if first["type"] == "value_error" else _lowered(message)
+        reason = _reason(first["type"], first["msg"])
         if not first["loc"]:
             raise UserError(reason) from None
         name = str(first["loc"][0])
@@ -138,5 +137,12 @@ def _validate(section: type[Section], values: Mapping[str, Any], places: Mapping
         raise UserError(f"{where} cannot be {values[name]!r:.80}: {reason}.") from None
 
 
-def _lowered(sentence: str) -> str:
-    return sentence[0].lower() + sentence[1:]
+def _reason(kind: str, message: str) -> str:
+    match kind:
+        case "value_error":  # one of ours
+            return message.removeprefix("Value error, ")
+        case "int_parsing" | "int_from_float":
+            return "give a whole number"
+        case "float_parsing":
+            return "give a number"
+    return message[0].lower() + message[1:]

@@ -18,7 +18,6 @@ from shoestring.errors import ShoestringError
 
 _WIRE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)
 _MOST_DIMENSIONS = 8
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
 
 
 @dataclass
@@ -45,7 +44,8 @@ class Group:
 
     def start_gather(self, whole: Tensor, piece: Tensor) -> Any:
         self.sent_bytes += piece.nbytes * (len(self) - 1)
-        return _all_gather(whole.view(-1), piece.reshape(-1), group=self.handle, async_op=True)
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
+        return all_gather(whole.view(-1), piece.reshape(-1), group=self.handle, async_op=True)
 
     @record_function("communication")
     def gather(self, piece: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ Under torchrun each of its processes supervises one worker.
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -31,6 +32,7 @@ _POLL_SECONDS = 0.05
 _ROLL_CALL_SECONDS = 30.0
 _NOTED_SILENCE_SECONDS = 60.0
 _LONGEST_SILENCE_SECONDS = 15 * 60  # about when TCP itself gives up on what it has sent
+_LOST_PEER = re.compile("Connection (closed|reset) by peer.*$")  # gloo's words, in a traceback's last line
 _ADVICE = "Any checkpoint so far is whole: continue with shoestring resume."
 
 
@@ -153,7 +155,7 @@ def _cause(seats: list[Seat], statuses: list[int | None], outcomes: list[dict[st
         if status and not outcome:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
             return f"Worker {seat.rank} {how}", ""
-        if "crash" in outcome:
+        if "crash" in outcome and not _LOST_PEER.search(outcome["crash"]):
             crashes.append((outcome["time"], seat.rank, outcome["crash"]))
     if not crashes:
         return "Another worker died", ""

@@ -16,6 +16,11 @@ def eval_every(setup: Setup) -> int:
     return saving.eval_every or default
 
 
+def most_checkpoints(saving: Saving, evaluates: bool) -> int:
+    """On the disk at once: the newest, the best, and the one being written before the oldest goes."""
+    return saving.keep + evaluates + 1 if saving.keep else 0
+
+
 def save_interval_seconds(saving: Saving, last_save_seconds: float = 0.0) -> float:
     """By default it grows where saving is slow: over a slow link, one save can take longer than the usual interval."""
     return saving.save_interval or max(_SAVE_INTERVAL_SECONDS, _TRAINING_TO_SAVING * last_save_seconds)

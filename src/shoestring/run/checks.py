@@ -80,6 +80,5 @@ def _further_checkpoints(setup: Setup, folder: RunFolder, steps: int) -> int:
     evaluations = steps // cadence.eval_every(setup) if setup.held_out else 0
     by_steps = steps // saving.save_every if saving.save_every else 0
     by_time = int(steps * setup.forecast.step_seconds / cadence.save_interval_seconds(saving))
-    # The newest, the best, and the one being written before the oldest goes.
-    at_once = saving.keep + bool(evaluations) + 1
+    at_once = cadence.most_checkpoints(saving, evaluations > 0)
     return max(1, min(1 + evaluations + by_steps + by_time, at_once - len(folder.checkpoints())))

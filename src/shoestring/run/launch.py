@@ -1,6 +1,7 @@
 """Starting a run or taking it up again. Every worker goes through the same steps, and the first keeps the folder."""
 
 import gc
+import shutil
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -110,6 +111,8 @@ def _announce(setup: Setup, crew: Crew, folder: RunFolder, attempt: Attempt, ste
     with crew.together():
         checks.refuse_unless_it_can_finish(setup, crew, folder, steps_done)
     note("\n".join([*setup.corpus.summary(), *setup.forecast.lines()]))
+    if setup.config.placement.device == "auto" and not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        note("This machine has an NVIDIA driver, but this torch runs only on CPUs. For the GPU, install a CUDA build.")
     return setup
 
 

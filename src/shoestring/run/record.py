@@ -47,7 +47,8 @@ def refuse_changed_settings(saved: Mapping[str, Any], config: Config) -> None:
     changes = [f"{flag(name)} was {was} and is now {now[name]}" for name, was in saved.items() if now[name] != was]
     if changes:
         raise UserError(
-            f"A resumed run must learn what it began with, but {'; '.join(changes)}. Start a new run for that."
+            f"A resumed run must learn what it began with, but {'; '.join(changes)}. "
+            "For that, start a new run with this one as its model."
         )
 
 

@@ -160,7 +160,7 @@ class Session:
 
     def _remark_on(self, result: Result) -> None:
         if self._guard.skipped_steps:
-            note(f"{self._guard.skipped_steps} steps had gradients that were not finite, and skipped those updates.")
+            note(f"In {self._guard.skipped_steps} of the steps, gradients that were not finite were left out.")
         if self._step == 0:
             note("The held-out loss was below --stop-at-loss from the start, so nothing was trained.")
         if not (result.finished and result.before and result.after):

@@ -15,12 +15,15 @@ def stop_requests(quiet: bool = False) -> Iterator[list[int]]:
     """Yields the signals received so far. A second Ctrl-C raises KeyboardInterrupt at once."""
     received: list[int] = []
 
+    way_out = "" if under_torchrun() else " Ctrl-C again leaves without saving it."  # torchrun passes on only one
+    message = b"" if quiet else f"\nStopping after this step.{way_out}\n".encode()
+
     def handle(number: int, _frame: object) -> None:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
         with suppress(OSError):  # not through a stream, which the interrupted code may be holding
-            write(2, b"" if quiet else b"\nStopping after this step. Ctrl-C again leaves without saving it.\n")
+            write(2, message)
 
     wanted = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     in_main_thread = threading.current_thread() is threading.main_thread()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shoestring.config import Config
+from shoestring.config import SECTION_OF, Config
 from shoestring.config.importers import clm, cocktail, deepspeed
 from shoestring.config.importers.keys import Imported, Keys
 from shoestring.errors import UserError
@@ -12,7 +12,8 @@ def convert(path: Path, given: Config) -> Imported:
     """Of `given`, the row length and the worker count are used: DeepSpeed's batch sizes depend on them."""
     keys = Keys(path)
     importer = max((deepspeed, cocktail, clm), key=lambda each: keys.count_known(each.TABLE))
-    if not keys.count_known(importer.TABLE) or "data" in keys.values or "model" in keys.values:
+    is_ours = keys.values.keys() & {"data", "model"} or keys.values.keys() <= SECTION_OF.keys()
+    if is_ours or not keys.count_known(importer.TABLE):
         raise UserError(
             f"{path} is not a DeepSpeed, CocktailSGD or clm_model_tuning config. "
             "A file of shoestring's own settings needs no import: give it to --config."
