@@ -12,7 +12,7 @@ from runs import PLAIN
 import shoestring
 from shoestring.config import Config
 from shoestring.parallel.exchange import Exchange
-from shoestring.parallel.supervisor import Seat
+from shoestring.parallel.seat import Seat
 from shoestring.run import launch
 from shoestring.run_folder import RunFolder
 from shoestring.terminal import notes

@@ -100,6 +100,8 @@ def test_a_refusal_names_the_shortfall_and_a_remedy_that_works(configs):
         "more than the 1.0 GiB allowed" in refusal and "--precision compact" in refusal and "--disk-folder" in refusal
     )
     assert "more than the 28.0 GiB allowed" in shoestring.plan(configs / "70b", offload="host", **budgets).refusal()
+    imported = shoestring.plan(configs / "8b", precision="exact", offload="host", **budgets).refusal()
+    assert "with --offload left to the planner and --precision compact" in imported
     assert "--clip-by block" in shoestring.plan(configs / "8b", clip_by="model", **budgets).refusal()
 
 

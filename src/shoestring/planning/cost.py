@@ -11,7 +11,7 @@ from shoestring.planning.workload import Workload
 _MIB = 2**20
 _PROCESS_BYTES = {"cpu": 550 * _MIB, "cuda": 1800 * _MIB}  # Python, torch, the tokenizer and CUDA's libraries
 _COMPILER_BYTES = 250 * _MIB
-CHECKPOINT_FILE_BYTES = 128 * _MIB  # or one larger tensor; a file is copied twice on its way to the disk
+CHECKPOINT_FILE_BYTES = 128 * _MIB  # or one larger tensor
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def memory(work: Workload, plan: Plan) -> Memory:
     largest_file = max(
         min(CHECKPOINT_FILE_BYTES, work.weight_bytes), *(unit.largest_tensor * stored_size for unit in work.units)
     )
-    saving = (2 + bool(disk) + (plan.device == "cuda")) * largest_file * (work.rule is not None)
+    saving = (1 + bool(disk) + (plan.device == "cuda")) * largest_file * (work.rule is not None)
     # Workers load one after another, and before any state is made.
     not_yet_held = sum(count for name, count in local[-1].host.items() if name != "program")
     host["loading and saving"] = max(

@@ -1,7 +1,7 @@
-"""A plan with its costs, in words and figures; and, where it does not fit, what would help."""
+"""A plan with its costs, in words and figures."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -11,13 +11,12 @@ from shoestring.errors import UserError
 from shoestring.planning.cost import Memory, memory
 from shoestring.planning.hardware import Hardware
 from shoestring.planning.plan import Plan
-from shoestring.planning.planner import fits, make_plan, shortfall_bytes
+from shoestring.planning.planner import fits, shortfall_bytes
+from shoestring.planning.remedies import remedies
 from shoestring.planning.speed import measured_speed
 from shoestring.planning.timing import step_seconds
 from shoestring.planning.workload import Workload
 from shoestring.terminal import duration, size
-
-_SHORTEST_USEFUL_ROW = 128
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Forecast:
 
     def lines(self) -> list[str]:
         work, plan, hardware = self.work, self.plan, self.hardware
-        parameters = f"{work.parameters / 1e9:.2f}B" if work.parameters >= 1e9 else f"{work.parameters / 1e6:.1f}M"
+        parameters = f"{work.parameters / 1e9:.2f}B" if work.parameters >= 1e9 else f"{work.parameters / 1e6:.3g}M"
         assumed = "" if hardware.present else ", if it is as fast as a current 24 GB card"
         assumed += ", plus any wait for the network" * (work.team.replicas * work.team.stages > 1)
         rows = {
@@ -90,8 +89,8 @@ class Forecast:
             )
             if short
         ]
-        remedies = " or ".join(self._remedies())
-        advice = f"It would fit with {remedies}." if remedies else "It takes more memory, or a smaller model."
+        changes = ", or ".join(remedies(self.work, self.hardware, self.placement, self.plan))
+        advice = f"It would fit with {changes}." if changes else "It takes more memory, or a smaller model."
         return f"This does not fit: it needs {', and '.join(lacks)}. {advice}"
 
     def _team(self) -> str:
@@ -122,37 +121,6 @@ class Forecast:
         yield f"parks the {', '.join(parked)}" if parked else "parks nothing"
         if plan.compiles_update:
             yield "compiles the blocks and the update" if plan.compiles_blocks else "compiles the update"
-
-    def _remedies(self) -> Iterator[str]:
-        """Each single change that would make it fit."""
-        work, plan, placement = self.work, self.plan, self.placement
-
-        def helps(work: Workload = work, placement: Placement = placement) -> bool:
-            return fits(work, make_plan(work, self.hardware, placement, plan.asked_compute), self.hardware)
-
-        for name, auto in (("offload", "auto"), ("recompute", "auto"), ("micro_batch", None)):
-            if getattr(placement, name) != auto and helps(placement=placement.model_copy(update={name: auto})):
-                yield f"--{name.replace('_', '-')} left to the planner"
-        roomy = replace(self.hardware, disk_budget_bytes=self.memory.disk_bytes)
-        if self.memory.disk_bytes > self.hardware.disk_budget_bytes and fits(work, plan, roomy):
-            yield f"a --disk-folder that has {size(self.memory.disk_bytes)} free"
-        if work.precision == "exact" and helps(replace(work, precision="compact")):
-            yield "--precision compact"
-        if (
-            work.rule
-            and work.rule.clip_by == "model"
-            and helps(replace(work, rule=replace(work.rule, clip_by="block")))
-        ):
-            yield "--clip-by block"
-        tokens = work.rows * work.seq_len
-        while (tokens := tokens // 2) >= _SHORTEST_USEFUL_ROW:
-            seq_len = min(tokens, work.seq_len)
-            if helps(replace(work, rows=tokens // seq_len, seq_len=seq_len)):
-                flags = {"--seq-len": seq_len < work.seq_len, "--batch-tokens": work.rule is not None}
-                yield " ".join(f"{flag} {tokens // seq_len * seq_len}" for flag, needed in flags.items() if needed)
-                break
-        if work.rule and work.rule.moments and helps(replace(work, rule=replace(work.rule, optimizer="sgd", beta1=0))):
-            yield "--optimizer sgd, which keeps no state"
 
 
 def _tier(parts: dict[str, int], budget_bytes: int) -> str:

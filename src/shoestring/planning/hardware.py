@@ -66,7 +66,7 @@ def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1
         return Hardware("cuda", "a GPU", True, placement.gpu_memory, host_bytes, *disk, has_fp8=True, present=False)
     if placement.device == "cuda":
         raise UserError("--device cuda was asked for, but torch sees no GPU here.")
-    name = f"CPU ({torch.get_num_threads()} threads)"
+    name = f"CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
     return Hardware("cpu", name, cpu_has_bf16(), 0, host_bytes, *disk)
 
 
