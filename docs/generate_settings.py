@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shoestring.cli import COMMANDS, parse
 from shoestring.config import SECTIONS, flag
+from shoestring.config.section import default_text
 
 PAGE = Path(__file__).with_name("settings.md")
 MARK = "<!-- generate_settings.py writes the rest of this page from src/shoestring/config. -->\n"
@@ -38,20 +39,6 @@ def table(section, flags: dict[str, dict[str, str]]) -> list[str]:
 
 def listing(commands: list[str]) -> str:
     return ", ".join(f"`{command}`" for command in commands)
-
-
-def default_text(field) -> str:
-    match field.default:
-        case None | ():
-            return ""
-        case bool(value):
-            return "on" if value else "off"
-        case tuple(values):
-            return " ".join(map(str, values))
-        case int(count) if count and count % 2**30 == 0:
-            return f"{count >> 30}GiB"
-        case value:
-            return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def page() -> str:
