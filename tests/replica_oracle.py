@@ -26,7 +26,7 @@ def train(draw, base, steps, frozen):
         optimizer = torch.optim.AdamW(groups, settings["lr"], eps=settings["eps"])
     replicas, steps_apart = [(model, optimizer)], 0
     for step, rows in enumerate(steps):
-        if step == draw.stop_step and draw.replicas_at(step) != draw.replicas_at(0):
+        if draw.regroups_at(step):  # from the mean of the weights, and the first replica's moments
             average(replicas)
             replicas = replicas[:1]
         parts = shares(rows, draw.replicas_at(step))

@@ -130,6 +130,9 @@ class Draw:
     def replicas_at(self, steps_done):
         return LAYOUTS[self.first_workers if steps_done < self.stop_step else self.workers][0]
 
+    def regroups_at(self, steps_done):
+        return steps_done == self.stop_step and LAYOUTS[self.first_workers][:2] != LAYOUTS[self.workers][:2]
+
     def apart_at(self, steps_done):
         warm = steps_done >= self.settings.get("sync_warmup", 0)
         return self.sync != "exact" and warm and self.replicas_at(steps_done) > 1
