@@ -2,6 +2,7 @@
 
 A draw is refused before it starts, or it is held to two references: bit for bit to its twin, which parks nothing,
 recomputes nothing and does not stop; and up to rounding to the oracle or, with dropout on, to one process.
+Compact rounds at random, so a rare draw among hundreds strays just past the loose tolerance: try it in exact first.
 """
 
 import os
