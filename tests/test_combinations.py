@@ -24,7 +24,7 @@ import shoestring
 from shoestring.models.h3 import H3Config, H3ForCausalLM
 from shoestring.parallel.crew import Crew
 
-SEED, COMMITTED_DRAWS = 1226, 20
+SEED, COMMITTED_DRAWS = 2815, 22
 ROWS, STEP_ROWS, STEPS = 9, 4, 5  # so step 3 has one row, which leaves replicas idle
 
 # Three blocks, since only inner ones freeze at random, with matrices large enough for that.
@@ -125,6 +125,14 @@ class Draw:
         return runs.PLAIN | {"steps": STEPS, "eval_every": 2, "eps": 1e-4, "device": "cpu"} | settings
 
     @property
+    def strict(self):
+        return (self.precision, self.compute) == ("exact", "fp32")
+
+    @property
+    def drops(self):
+        return self.model in ("gpt2", "gptj")
+
+    @property
     def first_workers(self):
         return self.start if self.start in LAYOUTS else self.workers
 
@@ -207,6 +215,12 @@ def test_the_draws_reach_every_value_and_most_of_them_run():
     for axis, values in AXES.items():
         assert {getattr(draw, axis) for draw in running} == set(values) - {"fp8"}, axis
     assert {draw.sync for draw in running if LAYOUTS[draw.workers][0] > 1} == set(AXES["sync"])
+    # Pairs that have code of their own: a tied head on another worker, frozen units in the clip, a saved residual.
+    strict = [draw for draw in running if draw.strict]
+    assert any(draw.model == "tied" and LAYOUTS[draw.workers][1] > 1 and draw.sync == "exact" for draw in strict)
+    assert any((draw.freezing, draw.clipping) == ("blocks", "by_block") and not draw.drops for draw in strict)
+    resumed = [draw for draw in running if draw.start in ("same", "resident") and draw.stop_step in (2, 3)]
+    assert any(draw.sync == "trickle" and draw.apart_at(1) for draw in resumed)
 
 
 @pytest.mark.parametrize("draw", DRAWS, ids=[f"{number}-{draw}" for number, draw in enumerate(DRAWS)])
@@ -238,9 +252,8 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
     torch.testing.assert_close(runs.weights(run), runs.weights(twin), rtol=0, atol=0)
 
     (held,), tuned = runs.examples_by_step(base, data["held"]), oracle.load(run / "model")
-    strict = (draw.precision, draw.compute) == ("exact", "fp32")
     expected_loss = oracle.mean_loss(tuned, held).item()
-    assert column(run, "eval_loss")[-1] == pytest.approx(expected_loss, rel=1e-5 if strict else 2e-3)
+    assert column(run, "eval_loss")[-1] == pytest.approx(expected_loss, rel=1e-5 if draw.strict else 2e-3)
 
     freezer = shoestring.plan(**{name: settings[name] for name in (*named, *CHOICES["freezing"][draw.freezing])})
     frozen = [freezer.work.freezer.frozen_at(step) for step in range(STEPS)]
@@ -248,26 +261,26 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
     start, always = dict(oracle.load(base).named_parameters()), frozenset.intersection(*frozen)
     assert all(torch.equal(weight, start[name]) for name, weight in tuned.named_parameters() if name in always)
 
-    if draw.model in ("gpt2", "gptj"):
+    if draw.drops:
         expected = as_one_process(draw, settings, tmp_path / "alone")
     else:
         rows = runs.examples_by_step(base, data[packs], per_step=1 + packs)
         steps = [rows[start : start + STEP_ROWS] for start in range(0, ROWS, STEP_ROWS)]
         expected = replica_oracle.train(draw, base, (steps * STEPS)[:STEPS], frozen)
-    assert_follows(run, draw, strict, *expected)
+    assert_follows(run, draw, *expected)
 
 
-def assert_follows(run, draw, strict, losses, norms, model):
+def assert_follows(run, draw, losses, norms, model):
     """A reference may end early, with no model, at the step from which it has nothing to say."""
     skips = column(run, "skipped_units")
     assert draw.compute == "fp16" or not any(skips)
-    if strict and model is not None:
+    if draw.strict and model is not None:
         assert_matches(run, (losses, norms, model))
     # An overflow under a scale that has yet to adapt leaves out an update that the reference makes.
     clean = next((step for step, count in enumerate(skips) if count), STEPS)
     losses, norms = losses[: clean + 1], norms[:clean]
-    assert column(run, "loss")[: len(losses)] == pytest.approx(losses, rel=1e-5 if strict else 2e-3)
-    assert column(run, "grad_norm")[: len(norms)] == pytest.approx(norms, rel=1e-5 if strict else 2e-2)
+    assert column(run, "loss")[: len(losses)] == pytest.approx(losses, rel=1e-5 if draw.strict else 2e-3)
+    assert column(run, "grad_norm")[: len(norms)] == pytest.approx(norms, rel=1e-5 if draw.strict else 2e-2)
 
 
 def flags(layout):
