@@ -9,15 +9,18 @@ the same data begins step 1, and "load" that of a process that imports torch and
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shoestring
+from shoestring import checkpoint
 from shoestring.terminal import notes
 
 LLAMA = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -91,7 +94,15 @@ def time_commands(invoke, model, settings, data, scratch):
         "eval": seconds(invoke, "eval", run, sample, seq_len=256),
         "generate": seconds(invoke, "generate", run, "Once", max_tokens=32),
         "export": seconds(invoke, "export", run, scratch / "export"),
-    }
+    } | ({"saving": time_saving(model, settings, data, scratch)} if invoke is as_call else {})
+
+
+def time_saving(model, settings, data, scratch):
+    """The median checkpoint of a run that writes one at every step."""
+    times, save = [], checkpoint.save_checkpoint
+    with mock.patch.object(checkpoint, "save_checkpoint", lambda *arguments: times.append(seconds(save, *arguments))):
+        as_call("train", model, data, out=scratch / "saving", save_every=1, **TRAINING, **settings)
+    return statistics.median(times)
 
 
 def time_start(model, data, scratch):
@@ -123,6 +134,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         time_start(options.model, options.text, folder)
+        print(f"{options.model}: saving {time_saving(options.model, {}, options.text, folder):.2f} s")
         kinds = write_models(folder, AutoTokenizer.from_pretrained(options.model))
         for size, characters in {"small": 20_000, "large": 1_000_000}.items():
             (data := folder / f"{size}.txt").write_text(options.text.read_text()[:characters])
