@@ -10,6 +10,7 @@ import runpy
 import shlex
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import runs
@@ -47,6 +48,7 @@ def test_every_command_and_program_runs(tmp_path, monkeypatch, capsys):
             case ["pip", "install", "."]:
                 pass  # test_install.py builds that wheel
             case ["python", "-m", module]:
+                monkeypatch.delitem(sys.modules, f"{module}.__main__", raising=False)  # as in a new process
                 runpy.run_module(module, run_name="__main__")
                 assert "after:" in capsys.readouterr().out
             case ["shoestring", "train", *_, "--out", run] if run in resumed:

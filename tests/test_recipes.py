@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import oracle
 import pytest
 import runs
+import torch
 import yaml
 from tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 
@@ -36,7 +37,7 @@ def workspace(tmp_path, monkeypatch):
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_recipe_runs(recipe, monkeypatch):
     hub = Mock(**{"create_repo.return_value.repo_id": "me/my-model"})
-    monkeypatch.setattr("shoestring.commands.export.HfApi", lambda: hub)
+    monkeypatch.setattr("shoestring.models.pushing.HfApi", lambda: hub)
     save_tiny_model("tiny", FAMILIES.get(recipe.stem, "llama"))
     own = yaml.safe_load(recipe.read_text())
     tiny = TINY | {"model": "tiny", "data": "user/bot/vault"} | CHANGES.get(recipe.stem, {})
@@ -64,10 +65,15 @@ def test_a_service_tunes_a_bot_until_the_loss_target():
 def test_a_new_architecture_needs_no_change_to_the_product(chats, monkeypatch):
     monkeypatch.syspath_prepend(RECIPES)
     own = importlib.import_module("own_model")
+    torch.manual_seed(0)
     own.ConvForCausalLM(own.ConvConfig(vocab_size=VOCABULARY, hidden_size=32)).save_pretrained("conv")
     tiny_tokenizer().save_pretrained("conv")
     assert shoestring.plan("conv").plan.splits
     run = runs.train("conv", chats, Path("run"), offload="disk", recompute="on", clip_by="model")
     runs.assert_matches(run, oracle.train("conv", runs.examples_by_step("conv", chats), runs.adamw, clip_by="model"))
-    assert shoestring.generate(run, "Tea?", max_tokens=4, temperature=0, echo=False).limit
     shoestring.export(run, "exported")
+    ids, exported = tiny_tokenizer().encode("abc"), oracle.load("exported")
+    for _ in range(2):
+        ids.append(exported(torch.tensor([ids])).logits[0, -1].argmax().item())
+    reply = shoestring.generate(run, "abc", prompt_format="text", max_tokens=2, temperature=0, echo=False)
+    assert "abc" + reply == tiny_tokenizer().decode(ids)
