@@ -44,9 +44,9 @@ def measure(command, metrics, most_steps):
             process.kill()
         said.seek(0)
         text = said.read()
-    if failed:
-        sys.exit(text[-4000:])
-    return logged_steps(metrics), text
+    if failed or re.search("Compiling failed|out of memory", text):
+        print(text[-4000:], file=sys.stderr)
+    return [] if failed else logged_steps(metrics), text
 
 
 def speed_and_loss(steps, whole_epoch):
@@ -67,6 +67,8 @@ def compare(model, data, tokens, options, flags, scratch):
     (scratch / "settings.json").write_text(json.dumps(settings))
     train = ["-m", "shoestring", "train", model, data, "--out", scratch / "run", "--config", scratch / "settings.json"]
     ours, said = measure([*train, *flags], scratch / "run" / "metrics.jsonl", most_steps)
+    if not ours:
+        return
     print(f"\n{tokens:,} tokens a step", *re.findall(r"^(?:Device|Plan|GPU|RAM|Time|The) .*", said, re.M), sep="\n")
     print(f"{'':14}tokens/s  ours/this  first loss    loss  GPU GiB  RAM GiB  first step s")
     our_speed, _ = speed_and_loss(ours, real)
@@ -91,7 +93,8 @@ def compare(model, data, tokens, options, flags, scratch):
         job |= {"micro_batch": micro_batch, "accumulation": batch // micro_batch}
         (scratch / "job.json").write_text(json.dumps(job))
         command = [Path(__file__).with_name("peers.py"), peer, scratch]
-        show(peer, measure(command, scratch / f"{peer}.jsonl", most_steps)[0])
+        if steps := measure(command, scratch / f"{peer}.jsonl", most_steps)[0]:
+            show(peer, steps)
 
 
 def main():

@@ -127,7 +127,11 @@ def test_a_config_names_its_attention():
 
 
 def test_gptj_gets_the_causal_kernel_in_every_release(monkeypatch):
-    model, fused, calls = from_config(tiny_config("gptj")), torch.nn.functional.scaled_dot_product_attention, []
+    model, fused, calls = (
+        from_config(tiny_config("gptj", n_embd=64)),
+        torch.nn.functional.scaled_dot_product_attention,
+        [],
+    )
     monkeypatch.setattr(
         torch.nn.functional,
         "scaled_dot_product_attention",

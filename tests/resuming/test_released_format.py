@@ -13,7 +13,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
-from crews import on_workers, resume_on
+from crews import DEVICE, on_workers, resume_on
 from runs import ON_GPU, column
 from safetensors.torch import load_file
 
@@ -70,7 +70,7 @@ def test_a_stopped_run_goes_on_as_it_would_have(released):
 
 def test_replicas_go_on_from_their_own_state(released):
     run = released / "replicas"
-    said, _ = on_workers(2, resume_on, run, data=data_of(released), steps=10)
+    said, _ = on_workers(2, resume_on, run, data=data_of(released), steps=10, device=DEVICE)
     assert "Continuing from step 4" in said and "mean" not in said
     assert column(run, "tokens") == expected(run)["tokens"]
     assert column(run, "loss") == pytest.approx(expected(run)["losses"], rel=1e-3 if ON_GPU else 1e-4)

@@ -199,7 +199,7 @@ def test_compiled_blocks_loss_and_update_match_the_oracle(tmp_path):
     graphs.clear()
     run = train(model, data, tmp_path / "run", compile="on", offload="host", recompute="on", micro_batch=2)
     assert_matches(run, oracle.train(model, examples_by_step(model, data), adamw))
-    assert 3 <= graphs["unique_graphs"] <= 3 + ON_GPU * 8  # all blocks share one; a GPU has three for each kind of unit
+    assert 3 <= graphs["unique_graphs"] <= 3 + ON_GPU * 9  # all blocks share one; a GPU has three for each kind of unit
 
 
 def test_a_unit_updated_in_one_graph_matches_the_oracle(llama, chats, tmp_path, monkeypatch):

@@ -55,9 +55,9 @@ class Engine:
         self.device = torch.empty(0, device=plan.device).device  # with the number of this worker's GPU
         rule, fixed = (learner.rule, learner.freezer.never_trained) if learner else (None, frozenset[str]())
         bus, self._kernels = Bus(self.device), Kernels(plan, rule.label_smoothing if rule else 0)
+        stack.place(self.device, plan.attention, plan.fp8)  # first, so that what is saved is the buffers in use
         self.holdings = Holdings(stack, plan, crew, bus, rule, fixed, disk_folder)
         self._passes = Passes(stack, plan, crew, self.holdings, bus, self._kernels)
-        stack.place(self.device, plan.attention, plan.fp8)
         self.exchange: Exchange | None = None
         self.replicas_differ = False
         if learner and len(crew.peers) > 1 and (method := Method.of(learner.syncing)):

@@ -15,6 +15,7 @@ from shoestring.models.chunked import ChunkedForCausalLM
 
 Attention = Literal["own", "flex", "documents"]
 _FLEX, _FUNCTIONS = "flex_attention", AttentionInterface()
+_NARROWEST_FLEX_HEAD = 16
 
 
 def choose_attention(model: PreTrainedModel) -> None:
@@ -37,12 +38,20 @@ def dropout_rate(model: PreTrainedModel) -> float:
 
 def can_flex(model: PreTrainedModel) -> bool:
     """Whether `flex_attention`, which skips the parts of a packed row that are masked, can serve this model."""
-    return _takes_any_attention(model) and (internals.supports_flex(model) or _is_routed_gptj(model))
+    if not (_takes_any_attention(model) and (internals.supports_flex(model) or _is_routed_gptj(model))):
+        return False
+    text = model.config.get_text_config()
+    return (getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads) >= _NARROWEST_FLEX_HEAD
 
 
 def can_split_documents(model: PreTrainedModel) -> bool:
     """Whether `documents.py`, which does the same on a CPU, can."""
     return _takes_any_attention(model) and _name(model) == "sdpa"
+
+
+def takes_ready_masks(model: PreTrainedModel) -> bool:
+    """Whether its attention goes through transformers' common interface."""
+    return bool(model.is_backend_compatible() or _is_routed_gptj(model))
 
 
 def use_attention(model: PreTrainedModel, attention: Attention) -> None:
@@ -74,7 +83,7 @@ def _name(model: PreTrainedModel) -> str:
 
 def _takes_any_attention(model: PreTrainedModel) -> bool:
     """Dropout would draw other masks under another."""
-    return bool(model.is_backend_compatible() or _is_routed_gptj(model)) and not dropout_rate(model)
+    return takes_ready_masks(model) and not dropout_rate(model)
 
 
 def _is_routed_gptj(model: PreTrainedModel) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from shoestring.models.attention import Attention, use_attention
+from shoestring.models.attention import Attention, takes_ready_masks, use_attention
 from shoestring.models.deferring import Unread
 from shoestring.models.fp8 import use_fp8
 from shoestring.models.layout import Anatomy, block_modules, lay_out
@@ -55,6 +55,7 @@ class Stack:
         self.routing = Routing(model, router_loss)
         self.blocks = Blocks(block_modules(model, anatomy.blocks) if anatomy.splits else [], anatomy.tuple_length)
         self._token_table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._takes_ready_masks = takes_ready_masks(model)
         if isinstance(self._token_table, nn.Embedding) and anatomy.splits:
             # Only the rows that were read: no second table, and frequent tokens are not summed in bf16.
             self._token_table.sparse = True
@@ -109,7 +110,7 @@ class Stack:
                 return self._call_model(input_ids=token).logits.flatten(0, -2)
         table = self._token_table.weight
         # A ready-made mask spares transformers a check that would wait for the device.
-        mask = hidden.new_zeros((1, 1, 1, 1)) if self.model.is_backend_compatible() else None
+        mask = hidden.new_zeros((1, 1, 1, 1)) if self._takes_ready_masks else None
         with (
             standing_in([self._token_table], lambda ids: table.new_zeros((*ids.shape, table.shape[1]))),
             self.blocks.giving(hidden[None]),

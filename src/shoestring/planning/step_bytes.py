@@ -55,7 +55,9 @@ class StepBytes:
     def _at_head(self) -> float:
         work, chunked = self._work, self._accumulates or self._plan.head_tokens < self._micro_tokens
         window = sum(self._weights[-2:]) + self._states[-1]
-        return self._tape(work.blocks) + self._head() + self._fresh_gradient(work.head_parameters, chunked) + window
+        second_gradient = self._weight_size * work.head_parameters * chunked  # beside the first, as the two are summed
+        gradients = self._fresh_gradient(work.head_parameters, chunked)
+        return self._tape(work.blocks) + max(self._head(), second_gradient + self._tied_table) + gradients + window
 
     def _at_block(self, depth: int) -> float:
         unit = self._work.units[depth]
