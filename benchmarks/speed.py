@@ -27,6 +27,7 @@ import shoestring
 
 ON_GPU = torch.cuda.is_available()
 STEPS, WARM_UP_STEPS = 7, 2
+TRAINER_ROWS = 8  # its default, for examples of mixed lengths
 
 
 def logged_steps(metrics):
@@ -86,11 +87,12 @@ def compare(model, data, tokens, options, flags, scratch):
     for peer in options.peers:
         previewed = shoestring.preview(model, data, **common).examples()
         examples = [(ids.tolist(), scored.tolist()) for _, ids, scored in previewed]
-        # The same number of optimizer steps, so the same tokens in each on average.
+        # About the same number of optimizer steps, so the same tokens in each on average.
         batch = -(-len(examples) // len(ours)) if real else len(examples)
-        micro_batch = batch if real else min(batch, max(1, options.peer_micro_tokens // options.seq_len))
+        most_rows = TRAINER_ROWS if real else max(1, options.peer_micro_tokens // options.seq_len)
+        accumulation = -(-batch // most_rows)
         job = {"model": str(model), "examples": examples, "epochs": 1 if real else STEPS}
-        job |= {"micro_batch": micro_batch, "accumulation": batch // micro_batch}
+        job |= {"micro_batch": round(batch / accumulation), "accumulation": accumulation}
         (scratch / "job.json").write_text(json.dumps(job))
         command = [Path(__file__).with_name("peers.py"), peer, scratch]
         if steps := measure(command, scratch / f"{peer}.jsonl", most_steps)[0]:
