@@ -86,6 +86,7 @@ def test_plan_says_when_the_checkpoints_would_not_fit(llama, capsys, monkeypatch
 
 def test_a_gpu_that_this_torch_cannot_use_is_pointed_out(llama, chats, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(shutil, "which", {"nvidia-smi": "/usr/bin/nvidia-smi"}.get)
     assert "CUDA build" in command(capsys, "train", llama, chats, "--out", tmp_path / "run", "--steps", 1)[2]
 

@@ -117,7 +117,7 @@ def test_wandb_logs_offline_to_one_run_across_a_resume(train, tmp_path, monkeypa
         monkeypatch.setenv(f"WANDB_{name}", value)
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    import wandb
+    wandb = pytest.importorskip("wandb")
 
     try:
         run = train(wandb="tea")
@@ -154,9 +154,9 @@ def test_the_profile_marks_the_parts_of_a_step_and_leaves_out_evaluation(train, 
     assert marks <= set(names) and names.count("end of step") == 2
     assert not [name for name in names if name.startswith("aten::")]  # they would fill the memory of a real run
     printed = capsys.readouterr().err
-    shares = dict(re.findall(r"^([a-z: ]+?) +[\d,.]+ +(\d+)%$", printed, re.MULTILINE))
+    shares = dict(re.findall(r"^([a-z: ]+?) +[\d,.]+ +(\d+)%(?: +[\d,.]+)?$", printed, re.MULTILINE))
     assert marks <= shares.keys() and sum(map(int, shares.values())) == pytest.approx(100, abs=3)
-    assert re.search(r"^backward +[\d.]+ +[\d.]+$", printed, re.MULTILINE)
+    assert re.search(r"^backward +[\d.]+ +[\d,.]+$", printed, re.MULTILINE)
 
 
 def test_a_run_too_short_to_profile_says_so_and_stops_tracing(train, capsys):

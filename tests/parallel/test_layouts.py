@@ -157,7 +157,7 @@ def test_workers_that_differ_are_refused_at_the_start(tied, eleven, tmp_path):
 )
 def test_impossible_layouts_are_refused_with_the_reason(tmp_path, family, settings, message):
     with pytest.raises(shoestring.UserError, match=message):
-        shoestring.plan(save_tiny_model(tmp_path, family), **settings)
+        shoestring.plan(save_tiny_model(tmp_path, family), device="cpu", **settings)
 
 
 def test_the_plan_knows_the_layouts(tmp_path):

@@ -6,18 +6,19 @@ from runs import PLAIN, assert_same, column, train
 from tiny import save_tiny_model
 
 import shoestring
+from shoestring.planning.cost import PROCESS_BYTES
 from shoestring.run_folder import RunFolder
 
 
 def test_a_state_larger_than_the_budget_trains_within_it(chats, tmp_path):
     model = save_tiny_model(tmp_path / "model", hidden_size=512, intermediate_size=1536, num_hidden_layers=34)
-    budget, settings = 1050 * 2**20, {"micro_batch": 4, "device": "cpu", "compile": "off", "steps": 2}
+    room, settings = 500 * 2**20, {"micro_batch": 4, "device": "cpu", "compile": "off", "steps": 2}
+    budget = PROCESS_BYTES["cpu"] + room
     job = PLAIN | settings | {"model": str(model), "data": str(chats), "out": "run", "host_memory": budget}
     script = f"import shoestring; shoestring.train(**{job})"
-    # Its peak memory is its own only if it does not start as a copy of this process.
-    subprocess.run(["sh", "-c", '"$0" -c "$1"; exit $?', sys.executable, script], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     run, forecast = tmp_path / "run", shoestring.plan(model, chats, **PLAIN | settings)
-    assert forecast.work.checkpoint_bytes > budget > max(column(run, "host_bytes"))
+    assert forecast.work.checkpoint_bytes > 2 * room and max(column(run, "host_bytes")) < budget
     assert RunFolder(run).recorded()["plan"]["states_on_disk"]
     assert_same(run, train(model, chats, tmp_path / "resident", offload="none", **settings))
 

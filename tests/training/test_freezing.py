@@ -7,6 +7,8 @@ from tiny import save_tiny_model
 from transformers import GPTJConfig
 
 import shoestring
+from shoestring.planning.speed import DESKTOP_GPU
+from shoestring.planning.timing import step_seconds
 
 WIDE = {"hidden_size": 192, "intermediate_size": 192, "head_dim": 48, "num_hidden_layers": 5}
 
@@ -80,7 +82,8 @@ def test_the_plan_counts_what_freezing_saves(gptj):
     assert static.work.checkpoint_bytes - static.work.weight_bytes < 0.4 * (
         full.work.checkpoint_bytes - full.work.weight_bytes
     )
-    assert blocks.step_seconds < full.step_seconds / 1.2 and static.step_seconds < full.step_seconds / 1.1
+    full, static, blocks = (step_seconds(each.work, each.plan, DESKTOP_GPU) for each in (full, static, blocks))
+    assert blocks < full / 1.2 and static < full / 1.1
 
 
 @pytest.mark.parametrize(("names", "message"), [("embed", "matches no weight"), ("*", "nothing to train")])

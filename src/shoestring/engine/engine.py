@@ -87,7 +87,7 @@ class Engine:
         with self._mode(training=True):
             for number in range(len(groups) + lead):
                 if number < len(groups):
-                    micros = [to_device(rows, self.device) for _, rows in groups[number]]
+                    micros = [to_device(rows, self.device, self.plan) for _, rows in groups[number]]
                     seeds = [derive_seed(learner.seed, step, "dropout", first_row) for first_row, _ in groups[number]]
                     under_way.append(Wave(micros, seeds, number % (lead + 1)))
                     self._passes.forward(under_way[-1])
@@ -112,7 +112,7 @@ class Engine:
         chunks: list[tuple[torch.Tensor, torch.Tensor]] = []
         with self._mode(training=False):
             for group in waves(batch, self.plan, self.crew.peers):
-                wave = Wave([to_device(rows, self.device) for _, rows in group])
+                wave = Wave([to_device(rows, self.device, self.plan) for _, rows in group])
                 self._passes.forward(wave)
                 chunks += self._passes.predictions(wave)
         own = sum(loss.item() for loss, _ in chunks), [token for _, tokens in chunks for token in tokens.tolist()]

@@ -11,7 +11,8 @@ from shoestring.parallel.crew import Group
 from shoestring.planning.plan import Plan
 
 _WIDTH_MULTIPLE = 16  # few shapes, since kernels are cached for each
-_LEAST_TRIMMED_SHARE = 0.1  # a nearly full row keeps the one shape that is compiled
+# By whether the blocks are compiled. Trimmed rows run uncompiled, which takes half as much memory again for each token.
+_LEAST_TRIMMED_SHARE = {False: 0.1, True: 0.4}
 
 
 def waves(batch: Batch, plan: Plan, replicas: Group) -> list[list[tuple[int, Batch]]]:
@@ -27,9 +28,9 @@ def waves(batch: Batch, plan: Plan, replicas: Group) -> list[list[tuple[int, Bat
     return [scored[number * plan.wave_size : (number + 1) * plan.wave_size] for number in range(wave_count)]
 
 
-def to_device(rows: Batch, device: torch.device) -> MicroBatch:
+def to_device(rows: Batch, device: torch.device, plan: Plan) -> MicroBatch:
     width = full_width = rows.ids.shape[1]
-    if (longest := int(rows.lengths.max())) < (1 - _LEAST_TRIMMED_SHARE) * full_width:
+    if (longest := int(rows.lengths.max())) < (1 - _LEAST_TRIMMED_SHARE[plan.compiles_blocks]) * full_width:
         width = min(full_width, -(-longest // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE)
     ids, targets, positions = (array[:, :width] for array in (rows.ids, rows.targets, rows.positions))
     scored = np.flatnonzero(targets != UNSCORED)

@@ -58,6 +58,17 @@ def matrix_widths(module: nn.Module, chosen_experts: int) -> int:
     return sum(sum(shape[-2:]) * (chosen_experts if len(shape) == 3 else 1) for shape in shapes if len(shape) > 1)
 
 
+def compiled_widths(block: nn.Module, width: int) -> tuple[int, int]:
+    """How many values a compiled block keeps of one token for backward, and how many more it makes there.
+
+    It keeps what enters and leaves its matrices and norms, once: a block has four distinct inputs to its matrices.
+    """
+    shapes = [weight.shape for weight in block.parameters() if weight.ndim == 2]
+    norms = sum(weight.ndim == 1 and name.endswith("weight") for name, weight in block.named_parameters())
+    kept = sum(map(sum, shapes)) + width * (norms - 2 - max(0, len(shapes) - 4))
+    return max(width, kept), sum(max(shape) for shape in shapes if max(shape) > width)
+
+
 def chosen_experts(model: PreTrainedModel) -> int:
     return getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
 

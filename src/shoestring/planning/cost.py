@@ -3,13 +3,16 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import torch
+
 from shoestring.planning.hardware import CUDA_CONTEXT_BYTES
 from shoestring.planning.plan import DISK_STAGING_BYTES, STORED_DTYPES, Plan
 from shoestring.planning.step_bytes import StepBytes
 from shoestring.planning.workload import Workload
 
 _MIB = 2**20
-_PROCESS_BYTES = {"cpu": 550 * _MIB, "cuda": 1800 * _MIB}  # Python, torch, the tokenizer and CUDA's libraries
+# Python, torch and the tokenizer. A CUDA build of torch loads its libraries even for a run on the CPU.
+PROCESS_BYTES = {"cpu": (900 if torch.version.cuda else 550) * _MIB, "cuda": 1800 * _MIB}
 _COMPILER_BYTES = 250 * _MIB
 CHECKPOINT_FILE_BYTES = 128 * _MIB  # or one larger tensor
 
@@ -77,7 +80,7 @@ def _worker_memory(work: Workload, plan: Plan) -> Memory:
         "weights": work.idle_parameters * stored_size,
         "gradients": 4 * sum(unit.trained for unit in work.units) // shards * plan.parks_gradients,
         "replica sync": work.exchange_bytes,
-        "program": _PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
+        "program": PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
     }
     if plan.device == "cpu":
         return Memory({}, dict(resident + parked - disk), dict(+disk))

@@ -17,7 +17,7 @@ from shoestring.errors import UserError
 from shoestring.internals import cpu_has_bf16
 from shoestring.planning.plan import Device
 
-CUDA_CONTEXT_BYTES = 512 * 2**20  # of a GPU budget, what the driver and libraries hold outside torch's allocator
+CUDA_CONTEXT_BYTES = 896 * 2**20  # what the driver and libraries hold outside torch's allocator: 842 MiB on an H100
 _BARE_CONTEXT_BYTES = 200 * 2**20  # the part of that which is already gone when the free memory is read
 
 # The limit, the usage, and the counter of cache that would be reclaimed first.

@@ -15,8 +15,9 @@ from shoestring.planning.workload import Workload
 
 _MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
 _LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**31, 2**30, 2**29, 2**28, 2**27, 2**25)}  # tried in this order
-_REPAYS_COMPILING_SECONDS = {"cpu": (90, 3600), "cuda": (120, 240)}  # the update, the blocks
+_COMPILING_SECONDS = {"cpu": (15, 200), "cuda": (25, 35)}  # the update, the blocks
 _AS_GOOD_AS_FASTEST = {"cpu": 1.005, "cuda": 1.01}  # among these the least RAM wins
+_WORTH_PARKING_WEIGHTS = 1.04  # they take as much RAM again, so they must gain this much speed
 _NEGLIGIBLE_BYTES = 256 * 2**20
 
 
@@ -38,14 +39,19 @@ def make_plan(work: Workload, hardware: Hardware, placement: Placement, compute:
     """The fastest plan that fits or, where none does, the one that comes nearest."""
     fp8 = compute == "fp8"
     numbers: tuple[Precision, Compute] = work.precision, "bf16" if fp8 else compute
-    base = Plan(hardware.device, *numbers, work.anatomy.splits, work.seq_len, work.replica_rows, 1, 1, fp8=fp8)
+    base = Plan(
+        hardware.device, *numbers, work.anatomy.splits, work.seq_len, work.replica_rows, 1, work.seq_len, fp8=fp8
+    )
     base = replace(base, replicas=work.team.replicas, sharded=work.team.sharded, stage_starts=work.stage_starts)
     base = _with_compiling(work, base, placement, speed := nominal_speed(hardware))
     options = [plan for shape in _shapes(work, base, placement) for plan in _fitted(work, shape, hardware, placement)]
     fitting = [plan for plan in options if fits(work, plan, hardware)]
     if not fitting:
         return min(options, key=lambda plan: shortfall_bytes(work, plan, hardware))
-    seconds = {plan: step_seconds(work, plan, speed) for plan in fitting}
+    seconds = {
+        plan: step_seconds(work, plan, speed) * (_WORTH_PARKING_WEIGHTS if plan.parked_weights else 1)
+        for plan in fitting
+    }
     if in_memory := [plan for plan in fitting if not plan.uses_disk]:
         seconds = {plan: seconds[plan] for plan in in_memory}  # the disk wears, so it is the last resort
     fastest = [plan for plan in seconds if seconds[plan] <= _AS_GOOD_AS_FASTEST[base.device] * min(seconds.values())]
@@ -68,11 +74,14 @@ def fits(work: Workload, plan: Plan, hardware: Hardware) -> bool:
 
 
 def _with_compiling(work: Workload, plan: Plan, placement: Placement, speed: Speed) -> Plan:
-    seconds = work.steps * step_seconds(work, plan, speed)
-    update, blocks = (
-        work.rule is not None and (placement.compile == "on" or (placement.compile == "auto" and seconds > threshold))
-        for threshold in _REPAYS_COMPILING_SECONDS[plan.device]
-    )
+    def run_seconds(level: int) -> float:
+        """With nothing compiled, with the update, or with the blocks too."""
+        compiled = replace(plan, compiles_update=level > 0, compiles_blocks=level > 1)
+        return work.steps * step_seconds(work, compiled, speed) + sum(_COMPILING_SECONDS[plan.device][:level])
+
+    levels = {"auto": (0, 1, 2), "on": (2,), "off": (0,)}[placement.compile if work.rule else "off"]
+    level = min(levels, key=run_seconds)
+    update, blocks = level > 0, level > 1
     # Routers are watched through hooks, and experts take shapes that follow the data: neither compiles.
     blocks = blocks and plan.splits and not work.routed
     plan = replace(plan, compiles_update=update, compiles_blocks=blocks)

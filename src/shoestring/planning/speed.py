@@ -22,13 +22,13 @@ class Speed:
 
 
 _CPU = Speed(300e9, 20e9, 5e9)
-_DESKTOP_GPU = Speed(150e12, 800e9, 18e9)  # a current 24 GB card
+DESKTOP_GPU = Speed(150e12, 800e9, 18e9)  # a current 24 GB card
 _SERVER_GPU = Speed(720e12, 2800e9, 32e9)  # an H100, which has a third as much bus for each operation
 
 
 def nominal_speed(hardware: Hardware) -> Speed:
     """Plans are compared at these, not at measured ones, so that the same command always makes the same choice."""
-    return _CPU if hardware.device == "cpu" else _SERVER_GPU if hardware.is_server_gpu else _DESKTOP_GPU
+    return _CPU if hardware.device == "cpu" else _SERVER_GPU if hardware.is_server_gpu else DESKTOP_GPU
 
 
 def measured_speed(hardware: Hardware, compute: Compute) -> Speed:

@@ -3,10 +3,10 @@
 from shoestring.planning.plan import DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
 from shoestring.planning.workload import Workload
 
-_COMPILED_SAVED_VALUES = 0.9  # of those that enter and leave a block's matrices; some enter several
-_BACKWARD_GROWTH = 1.3  # a block's backward holds gradients of its activations beside them
+_BACKWARD_GROWTH = 0.3  # of what a block has saved: the gradients of its activations, held beside them
 _ALLOCATOR_SLACK = 1.1
 _UPDATE_TEMPORARIES = 16
+_CUBLAS_BYTES = 64 * 2**20
 
 
 class StepBytes:
@@ -19,6 +19,9 @@ class StepBytes:
         self._micro_input = self._micro_tokens * work.width * self._weight_size
         self.wave_input = self._micro_input * min(work.rows, plan.micro_rows * plan.wave_size) // plan.micro_rows
         self._masks = plan.wave_size * self._micro_tokens * plan.seq_len * self._mask_size()
+        # The memory of such blocks follows from their shapes. That of any others was measured on a narrow copy.
+        self._is_fused = plan.compiles_blocks and plan.device == "cuda" and self._native and not work.anatomy.bridge
+        self._is_fused &= work.freezer.settings.freeze not in ("static", "random") and work.heads > 0
         self._saved = self._saved_by_a_block()
         # Bytes a parameter of the working copy: widened, or gathered from the shards for this stage and the next.
         widened = plan.precision == "compact" and plan.compute != "bf16"
@@ -50,28 +53,41 @@ class StepBytes:
         parameters = [unit.parameters for unit in self._work.units]
         block = self._saved + 2 * max(parameters) * self._copy_size
         whole = sum(parameters) * self._copy_size * (not self._plan.splits)
-        return max(self._head(), block) + sum(sorted(self._weights)[-3:]) + 3 * self.wave_input + self._masks + whole
+        return (
+            max(self._logits() + self._head_weights(), block)
+            + sum(sorted(self._weights)[-3:])
+            + 3 * self.wave_input
+            + self._masks
+            + whole
+        )
 
     def _at_head(self) -> float:
         work, chunked = self._work, self._accumulates or self._plan.head_tokens < self._micro_tokens
         window = sum(self._weights[-2:]) + self._states[-1]
-        second_gradient = self._weight_size * work.head_parameters * chunked  # beside the first, as the two are summed
-        gradients = self._fresh_gradient(work.head_parameters, chunked)
-        return self._tape(work.blocks) + max(self._head(), second_gradient + self._tied_table) + gradients + window
+        fresh, summed = self._gradients(work.head_parameters, chunked)
+        # The logits are gone when the weight's gradient is made, and the first two of those meet to be summed.
+        passing = max(self._logits(), self._logits() / 2 + fresh, 2 * fresh * chunked)
+        return self._tape(work.blocks) + self._head_weights() + passing + summed + 3 * self._micro_input + window
 
     def _at_block(self, depth: int) -> float:
         unit = self._work.units[depth]
-        rebuilt = self._saved * (_BACKWARD_GROWTH - (depth > self._plan.recomputed_blocks))
-        gradients = self._fresh_gradient(unit.trained, self._accumulates) + 4 * self._tied * (not self._holds_gradients)
+        fresh, summed = self._gradients(unit.trained, self._accumulates)
+        rebuilt = self._saved * (depth <= self._plan.recomputed_blocks)
+        if self._is_fused:  # the activations are freed as the weights' gradients are made
+            inner = self._micro_tokens * self._work.compiled_widths[1] * self._value_size
+            passing = max(rebuilt + inner * (1 if rebuilt else 0.4), fresh * (1 + self._accumulates) + inner / 3)
+        else:
+            passing = rebuilt + _BACKWARD_GROWTH * self._saved + fresh
+        gradients = summed + 4 * self._tied * (not self._holds_gradients)
         window = sum(self._weights[depth - 1 : depth + 2]) + sum(self._states[depth - (depth == 1) : depth + 2])
         window += unit.parameters * self._copy_size + self._tied_table * (depth == self._work.blocks)
-        return self._tape(depth) + rebuilt + gradients + window
+        return self._tape(depth) + passing + gradients + window
 
     def _at_entry(self) -> float:
         unit = self._work.units[0]
         gradient = 4 * unit.trained * ((not self._holds_gradients) + (self._plan.replicas > 1))
         window = sum(self._weights[:2]) + sum(self._states[:2]) + unit.parameters * min(self._copy_size, 4)
-        return self._tape(0) + gradient + window
+        return self._tape(0) + gradient + 3 * self._micro_input + window
 
     def _throughout(self) -> float:
         work, plan = self._work, self._plan
@@ -82,25 +98,33 @@ class StepBytes:
             held
             + self._tied * 2 * (self._weight_size + 4) * borrows
             + sum(unit.parameters for unit in work.units) * whole_size
-            + UPDATE_SLICE_VALUES[plan.device] * 4 * _UPDATE_TEMPORARIES
+            + UPDATE_SLICE_VALUES[plan.device] * 4 * _UPDATE_TEMPORARIES * (not self._is_fused)
+            + _CUBLAS_BYTES * (plan.device == "cuda")
         )
 
     def _tape(self, depth: int) -> float:
         """What the blocks up to `depth` hold for their backward, with the hidden states that are passing."""
         plan = self._plan
-        inputs = max(min(2, depth), depth - plan.parked_inputs) + 2  # this block's and the next one's are here anyway
+        # This block's input and the next one's are here even if they are parked.
+        inputs = max(min(2, depth), depth - plan.parked_inputs) + (1 if self._is_fused else 2)
         kept = max(0, depth - plan.recomputed_blocks) * plan.wave_size * (self._saved - self._micro_input)
         return self._work.waves_under_way * (kept + inputs * self.wave_input + self._masks)
 
-    def _head(self) -> float:
-        work, plan = self._work, self._plan
-        logits = min(plan.head_tokens, self._micro_tokens) * work.vocabulary
-        copies = work.head_parameters * (2 * self._autocasts + min(self._copy_size, self._weight_size))
-        return logits * (2 * self._value_size if plan.compiles_update else 12) + copies + self._tied_table
+    def _logits(self) -> int:
+        """With their gradient."""
+        count = min(self._plan.head_tokens, self._micro_tokens) * self._work.vocabulary
+        if not self._plan.compiles_update:
+            return 12 * count
+        return count * self._value_size * (2 + 2 * self._work.caps_logits)
 
-    def _fresh_gradient(self, parameters: int, accumulates: bool) -> int:
-        summed = 4 * (accumulates and not self._holds_gradients)
-        return parameters * (self._weight_size * (1 + 2 * (self._plan.replicas > 1)) + summed)
+    def _head_weights(self) -> int:
+        copy_size = 2 * self._autocasts + min(self._copy_size, self._weight_size)
+        return self._work.head_parameters * copy_size + self._tied_table
+
+    def _gradients(self, parameters: int, accumulates: bool) -> tuple[int, int]:
+        """One micro-batch's, with its copies for other replicas, and their sum in fp32."""
+        fresh = parameters * self._weight_size * (1 + 2 * (self._plan.replicas > 1))
+        return fresh, 4 * parameters * (accumulates and not self._holds_gradients)
 
     def _mask_size(self) -> int:
         if self._plan.attention == "flex":
@@ -111,9 +135,8 @@ class StepBytes:
         """For one micro-batch's backward."""
         work, plan, size = self._work, self._plan, self._value_size
         half, fp32 = work.anatomy.saved_bytes_half, work.anatomy.saved_bytes_fp32
-        if plan.compiles_blocks and plan.device == "cuda":
-            half, fp32 = min(half, 2 * _COMPILED_SAVED_VALUES), min(fp32, 4 * _COMPILED_SAVED_VALUES)
         per_token = work.block_widths * (half if self._native else (2 * half + fp32) / 3 if self._autocasts else fp32)
+        per_token = work.compiled_widths[0] * size if self._is_fused else per_token
         if (work.builds_scores and plan.attention == "own") or (work.drops_attention and plan.device == "cpu"):
             per_token += plan.seq_len * work.heads * (4 + size * (1 + 2 * work.drops_attention))
         if work.packed and plan.attention == "own":  # a mask for each pair of tokens

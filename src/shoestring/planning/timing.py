@@ -5,11 +5,16 @@ from shoestring.planning.speed import Speed
 from shoestring.planning.workload import Workload
 
 _DISK_BYTES_PER_SECOND = 1.5e9
-_MATMUL_SHARE = {False: 0.62, True: 0.8}  # of a block's time, by whether it is compiled
-_UPDATE_BYTES_MOVED = {("exact", False): 70, ("exact", True): 28, ("compact", False): 170, ("compact", True): 24}
-# Python's share of one block, by whether it is compiled: for each micro-batch, and for its update.
-_PASS_SECONDS = {False: 2e-3, True: 1e-3}
-_UPDATE_SECONDS = {False: 5e-3, True: 1e-3}
+# Each pair is for plain code and for compiled code.
+_MATMUL_SHARE = {"cpu": (0.62, 0.66), "cuda": (0.68, 0.85)}  # of a block's time
+_RECOMPUTED_SHARE = (1.0, 0.8)  # of a block's forward: the compiler leaves out the last product
+_UPDATE_BYTES_MOVED = {
+    "cpu": {"exact": (70, 28), "compact": (170, 24)},  # a slice stays in the cache
+    "cuda": {"exact": (150, 28), "compact": (500, 24)},
+}
+# Launching one block's kernels: for each micro-batch, and for its update.
+_PASS_SECONDS, _UPDATE_SECONDS = (4e-3, 2.2e-3), (7e-3, 2.2e-3)
+_FP8_SPEED_UP = 1.5  # of the blocks
 
 
 def step_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
@@ -26,12 +31,15 @@ def _worker_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
     trained = sum(unit.trained for unit in work.units)
 
     blocks, head = work.forward_flops_per_token
-    flops = tokens * (blocks * (work.passes + min(1, plan.recomputed_blocks / work.blocks)) + head * work.passes)
+    recomputed = min(1, plan.recomputed_blocks / work.blocks) * _RECOMPUTED_SHARE[plan.compiles_blocks]
+    blocks /= _FP8_SPEED_UP if plan.fp8 and plan.compiles_blocks else 1
+    flops = tokens * (blocks * (work.passes + recomputed) + head * work.passes)
     # Every micro-batch, and every chunk at the head, reads the weights and adds to the gradients.
     moved = 16 * sum(unit.parameters for unit in work.units) * micro_batches
     moved += 16 * work.head_parameters * (tokens // plan.head_tokens)
-    moved += int(trained * updated) * _UPDATE_BYTES_MOVED[plan.precision, plan.compiles_update]
-    computing = flops / speed.flops / _MATMUL_SHARE[plan.compiles_blocks] + moved / speed.memory_bytes_per_second
+    moved += int(trained * updated) * _UPDATE_BYTES_MOVED[plan.device][plan.precision][plan.compiles_update]
+    computing = flops / speed.flops / _MATMUL_SHARE[plan.device][plan.compiles_blocks]
+    computing += moved / speed.memory_bytes_per_second
     launching = work.blocks * (
         micro_batches * _PASS_SECONDS[plan.compiles_blocks] + bool(updated) * _UPDATE_SECONDS[plan.compiles_update]
     )

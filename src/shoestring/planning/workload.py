@@ -15,7 +15,7 @@ from shoestring.models import attention
 from shoestring.models.build import skeleton, streams
 from shoestring.models.deferring import is_in_a_block
 from shoestring.models.layout import Anatomy, block_modules, lay_out, token_shares
-from shoestring.models.probe import chosen_experts, matrix_widths
+from shoestring.models.probe import chosen_experts, compiled_widths, matrix_widths
 from shoestring.models.routing import Routing
 from shoestring.models.source import Source
 from shoestring.optim.freezing import Freezer
@@ -44,6 +44,7 @@ class Workload:
     head_parameters: int  # with a tied table
     block_parameters_per_token: float  # a mixture of experts uses only some
     block_widths: float  # see `matrix_widths`; the mean over the blocks
+    compiled_widths: tuple[int, int]  # see the function; of the widest block
     width: int
     heads: int
     vocabulary: int
@@ -52,6 +53,7 @@ class Workload:
     can_flex: bool
     can_split_documents: bool
     routed: bool
+    caps_logits: bool  # which keeps one more copy of them, and makes one more gradient
     precision: Precision
     rule: Rule | None  # none when only evaluating
     freezer: Freezer
@@ -89,6 +91,7 @@ class Workload:
             sum(w.numel() for w in weights.values()),
             Routing(model, config.model.router_loss).weight > 0,
         )
+        width = getattr(text, "hidden_size", None) or model.get_input_embeddings().weight.shape[1]
         team.refuse_pipeline_of(len(blocks), anatomy.splits, routed)
         return cls(
             family=model.config.model_type,
@@ -106,7 +109,8 @@ class Workload:
                 for weight in block.parameters()
             ),
             block_widths=sum(share * matrix_widths(block, experts) for block, share in shares) / len(blocks),
-            width=getattr(text, "hidden_size", None) or model.get_input_embeddings().weight.shape[1],
+            compiled_widths=max(compiled_widths(block, width) for block in blocks),
+            width=width,
             heads=getattr(text, "num_attention_heads", None) or 0,
             vocabulary=len(model.get_output_embeddings().weight),
             builds_scores=attention.builds_scores(model),
@@ -114,6 +118,7 @@ class Workload:
             can_flex=attention.can_flex(model),
             can_split_documents=attention.can_split_documents(model),
             routed=routed or experts > 1,
+            caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
             precision=precision,
             rule=Rule.of(config.learning) if steps else None,
             freezer=Freezer(config.freezing, shapes, fixed, config.job.seed, anatomy.bridge),
