@@ -20,10 +20,10 @@ from shoestring.models import hub
 from shoestring.models.failures import loading
 from shoestring.models.naming import as_published, blank_like
 from shoestring.models.source import Source
+from shoestring.run_folder import TRAINING_FILE
 
 SHARD_BYTES = 2**30  # a shard may be copied once on its way to the disk
 INDEX_FILE = "model.safetensors.index.json"
-_TRAINING_FILE = "shoestring.json"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Training:
 
     @classmethod
     def of(cls, source: Source) -> Self | None:
-        if not (path := hub.fetch_optional(source.name, source.revision, _TRAINING_FILE)):
+        if not (path := hub.fetch_optional(source.name, source.revision, TRAINING_FILE)):
             return None
         with loading("file", str(path), (ValueError, TypeError)):
             return cls(**json.loads(path.read_bytes()))
@@ -70,7 +70,7 @@ def write_description(
     model.generation_config.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
     if training:
-        (folder / _TRAINING_FILE).write_text(json.dumps(asdict(training), indent=2))
+        (folder / TRAINING_FILE).write_text(json.dumps(asdict(training), indent=2))
 
 
 def published_files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
@@ -88,7 +88,6 @@ def write_shards(folder: Path, model: PreTrainedModel, shards: Iterable[Mapping[
         name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
         published = as_published(blank, {key: tensor.cpu() for key, tensor in shard.items()})
         save_file({key: tensor.contiguous() for key, tensor in published.items()}, folder / name, {"format": "pt"})
-        (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it readable by its owner alone
         index |= dict.fromkeys(published, name)
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
     if count > 1:
