@@ -9,13 +9,11 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -44,8 +42,8 @@ def save_checkpoint(
         if engine.crew.leads:
             with _new_folder(path, weights | state) as folder:
                 _describe(folder, engine, tokenizer, training)
-                _write_files(folder, weight_files, shards)
-                _write_files(folder / "optimizer", state_files, shards)
+                save.write_files(folder, shards, len(weight_files))
+                save.write_files(folder / "optimizer", shards, len(state_files))
                 _write_manifest(folder, {"step": training.step, "eval_loss": training.eval_loss, **facts})
 
 
@@ -79,7 +77,7 @@ def save_replica(path: Path, engine: Engine) -> None:
     shapes, tensor_named = _replica_tensors(engine)
     files = _files(shapes)
     with engine.crew.together(), _new_folder(path, shapes) as folder:
-        _write_files(folder, files, ({name: tensor_named(name) for name in names} for names in files))
+        save.write_files(folder, ({name: tensor_named(name) for name in names} for names in files), len(files))
 
 
 def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> bool:
@@ -152,18 +150,6 @@ def _new_folder(path: Path, tensors: Mapping[str, Tensor]) -> Iterator[Path]:
             f"{size(sum(tensor.nbytes for tensor in tensors.values()))}, and {size(free_bytes)} is free. "
             "Earlier checkpoints are whole: make room, then resume."
         ) from error
-
-
-def _write_files(folder: Path, files: list[list[str]], shards: Shards) -> None:
-    folder.mkdir(exist_ok=True)
-    index: dict[str, str] = {}
-    total_bytes = 0
-    for number, shard in enumerate(islice(shards, len(files)), 1):
-        file = f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        save_file({name: tensor.cpu().contiguous() for name, tensor in shard.items()}, folder / file, {"format": "pt"})
-        index |= dict.fromkeys(shard, file)
-        total_bytes += sum(tensor.nbytes for tensor in shard.values())
-    save.write_index(folder, index, total_bytes)
 
 
 def _write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:

@@ -155,8 +155,8 @@ class RunFolder:
         paths = self.path.glob("replicas/worker-*/*step-*")
         return [(int(found[1]), path) for path in paths if (found := re.fullmatch(r"worker-(\d+)", path.parent.name))]
 
-    def paths_file(self, worker: int) -> Path:
-        return self.path / "paths" / f"worker-{worker}.json"
+    def paths_file(self, machine: int) -> Path:
+        return self.path / "paths" / f"machine-{machine}.json"
 
     def checkpoint_folders(self) -> list[Path]:
         """Not a user's own copies, under other names."""

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from shoestring import UserError
+from shoestring.data.splits import named_splits
 
 LEARNED = ["<|im_start|>user\nTea?<|im_end|>\n<|im_start|>assistant\n«Yes.<|im_end|>»\n"]
 ASK, ANSWER = {"role": "user", "content": "Tea?"}, {"role": "assistant", "content": "Yes."}
@@ -95,3 +96,15 @@ def test_logged_reasoning_is_not_dropped_in_silence(load, write):
 def test_other_tables_keep_their_words(learned, write):
     name = write("a.csv", "from,text\nTea?,Yes.\n")
     assert learned(name, columns=["from", "text"], assistant="agent") == LEARNED
+
+
+def test_notes_around_an_export_are_still_read():
+    files = ["conversations.json", "user.json", "chat.html", "tea.md", "recipes/cake.json"]
+    assert list(named_splits(files, data_rules=2)) == ["conversations.json", "tea.md", "recipes/cake.json"]
+
+
+@pytest.mark.parametrize("folder", ["", "sub/"])
+@pytest.mark.parametrize("name", ["{}_faq.jsonl", "faq_{}.jsonl"])
+def test_the_file_that_splits_were_cut_from_is_left_out(folder, name):
+    splits = {folder + name.format(split): split for split in ("train", "test")}
+    assert named_splits([*splits, f"{folder}faq.jsonl"], data_rules=2) == splits

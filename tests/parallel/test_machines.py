@@ -80,7 +80,7 @@ def test_a_save_outlasts_its_launcher_and_a_resume_looks_for_each_machines_own_f
     (tmp_path / "1" / "chats.jsonl").rename(tmp_path / "1" / "moved.jsonl")
     first, second, _ = start_both(f"resume run --steps {step + 1}")
     assert str(tmp_path / "1" / "chats.jsonl") in first.communicate(timeout=120)[1] and second.wait(60) == 2
-    assert json.loads((tmp_path / "1/run/paths/worker-1.json").read_text())["model"] == str(tmp_path / "1" / "model")
+    assert json.loads((tmp_path / "1/run/paths/machine-1.json").read_text())["model"] == str(tmp_path / "1" / "model")
     assert column(tmp_path / "0" / "run", "step")[-1] == step
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from posixpath import dirname
+from posixpath import basename, dirname
 from typing import Literal
 
 from shoestring.data.files import format_of
@@ -62,13 +62,17 @@ def _by_siblings(splits: dict[str, Split]) -> dict[str, Split]:
         if family in trained and split != "train"
     }
     folders = {dirname(inner) for inner in held}
-    wholes = {before.rstrip("-_. ") + after if before else after.lstrip("-_. ") for (before, after), _ in held.values()}
+    wholes = {_uncut_stem(*family) for family, _ in held.values()}
     return {
         inner: held[inner][1] if inner in held else split
         for inner, split in splits.items()
         if not (inner in data and _stem(inner) in wholes)  # faq.jsonl, which the others were cut from
         and not (dirname(inner) in folders and _ABOUT_DATA.search(inner))
     }
+
+
+def _uncut_stem(before: str, after: str) -> str:
+    return before.rstrip("-_. ") + after if basename(before) else before + after.lstrip("-_. ")
 
 
 def _families(inner: str) -> dict[Family, Split]:
@@ -84,4 +88,7 @@ def _without_accounts(inners: Sequence[str]) -> list[str]:
     """An export of ChatGPT or Claude also holds the account's details, which are not to be learned."""
     chats = {inner: found[1] for inner in inners if (found := _EXPORTED_CHATS.fullmatch(inner))}
     roots = tuple(root for root in set(chats.values()) if f"{root}user.json" in inners or f"{root}users.json" in inners)
-    return [inner for inner in inners if inner in chats or not inner.startswith(roots)]
+    details = {
+        inner for inner in inners if inner.endswith((".json", ".html")) and inner.removesuffix(basename(inner)) in roots
+    }
+    return [inner for inner in inners if inner in chats or inner not in details]

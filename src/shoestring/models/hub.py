@@ -3,8 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, resolve_revision, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, is_offline_mode, resolve_revision, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RevisionResolutionError
+
+from shoestring.terminal import note
 
 
 def commit_of(name: str, revision: str | None) -> str | None:
@@ -21,9 +23,12 @@ def commit_of(name: str, revision: str | None) -> str | None:
 
 def fetch_optional(name: str, commit: str | None, file: str) -> Path | None:
     """Offline, a file that is not in the cache counts as one that the model lacks."""
-    with suppress(OSError):
+    try:
         return fetch(name, commit, file)
-    return None
+    except OSError:
+        if not is_offline_mode():
+            note(f"The Hub is out of reach, so {name} is used without any {file} that it has there.")
+        return None
 
 
 def fetch(name: str, commit: str | None, *files: str) -> Path | None:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Literal, Self
 
@@ -82,19 +82,25 @@ def published_files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
 def write_shards(folder: Path, model: PreTrainedModel, shards: Iterable[Mapping[str, Tensor]], count: int) -> None:
     """Under the names and in the shapes that the model's family is published in."""
     blank = blank_like(model)
+    published = (as_published(blank, {name: tensor.cpu() for name, tensor in shard.items()}) for shard in shards)
+    write_files(folder, published, count, indexed=count > 1)
+
+
+def write_files(folder: Path, shards: Iterable[Mapping[str, Tensor]], count: int, indexed: bool = True) -> None:
+    """The next `count` shards."""
+    folder.mkdir(exist_ok=True)
     index: dict[str, str] = {}
     total_bytes = 0
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
-        published = as_published(blank, {key: tensor.cpu() for key, tensor in shard.items()})
-        save_file({key: tensor.contiguous() for key, tensor in published.items()}, folder / name, {"format": "pt"})
-        index |= dict.fromkeys(published, name)
+    for number, shard in enumerate(islice(shards, count), 1):
+        file = f"model-{number:05d}-of-{count:05d}.safetensors" if indexed else "model.safetensors"
+        save_file({name: tensor.cpu().contiguous() for name, tensor in shard.items()}, folder / file, {"format": "pt"})
+        index |= dict.fromkeys(shard, file)
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
-    if count > 1:
-        write_index(folder, index, total_bytes)
+    if indexed:
+        _write_index(folder, index, total_bytes)
 
 
-def write_index(folder: Path, files: Mapping[str, str], total_bytes: int) -> None:
+def _write_index(folder: Path, files: Mapping[str, str], total_bytes: int) -> None:
     (folder / INDEX_FILE).write_text(
         json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": files}, indent=2)
     )

@@ -1,6 +1,7 @@
 """The settings that name files and folders. They may differ between machines, and change between sittings."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,11 @@ def portable(config: Config) -> Config:
 
 
 def remember_own_paths(config: Config, crew: Crew, folder: RunFolder) -> None:
-    """config.yaml has the first worker's paths. A worker whose own differ notes them on its disk, for a resume."""
+    """config.yaml has the first worker's paths. A machine whose own differ notes them on its disk, for a resume."""
     own = {name: value for name, value in portable(config).flat().items() if name in PATHS and name != "out"}
-    first, file = crew.from_leader(own), folder.paths_file(crew.everyone.index)
+    first, file = crew.from_leader(own), _paths_file(crew, folder)
+    if crew.local_rank:
+        return
     if differing := {name: value for name, value in own.items() if value != first[name]}:
         file.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_text(file, json.dumps(differing, indent=2))
@@ -35,5 +38,10 @@ def remember_own_paths(config: Config, crew: Crew, folder: RunFolder) -> None:
 
 
 def own_paths(crew: Crew, folder: RunFolder) -> dict[str, Any]:
-    file = folder.paths_file(crew.everyone.index)
+    file = _paths_file(crew, folder)
     return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _paths_file(crew: Crew, folder: RunFolder) -> Path:
+    """By machine, so that it is found again with another number of workers on each."""
+    return folder.paths_file(math.ceil((crew.everyone.index - crew.local_rank) / crew.local_size))

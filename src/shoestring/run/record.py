@@ -13,7 +13,7 @@ from shoestring.run.paths import DATA_PATHS
 from shoestring.run.setup import Setup
 
 # The data is held to its content, wherever it lies; the length may grow; the rest is not about learning.
-_MAY_CHANGE = {*DATA_PATHS, "steps", "epochs", "out", "ipfs_gateway", "trust_remote_code"}
+_MAY_CHANGE = {*DATA_PATHS, "steps", "epochs", "encoding", "out", "ipfs_gateway", "trust_remote_code"}
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
@@ -44,7 +44,9 @@ def first_record(setup: Setup) -> dict[str, Any]:
 
 def refuse_changed_settings(saved: Mapping[str, Any], config: Config) -> None:
     now = fixed_settings(config)
-    changes = [f"{flag(name)} was {was} and is now {now[name]}" for name, was in saved.items() if now[name] != was]
+    changes = [
+        f"{flag(name)} was {was} and is now {now[name]}" for name, was in saved.items() if now.get(name, was) != was
+    ]
     if changes:
         raise UserError(
             f"A resumed run must learn what it began with, but {'; '.join(changes)}. "
