@@ -66,6 +66,7 @@ def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1
         return Hardware("cuda", "a GPU", True, placement.gpu_memory, host_bytes, *disk, has_fp8=True, present=False)
     if placement.device == "cuda":
         raise UserError("--device cuda was asked for, but torch sees no GPU here.")
+    _limit_kernel_caches()
     name = f"CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
     return Hardware("cpu", name, cpu_has_bf16(), 0, host_bytes, *disk)
 
@@ -74,6 +75,12 @@ def prefer_expandable_segments() -> None:
     """Before CUDA starts. Without them, tensors of many sizes coming and going fragment the GPU's memory."""
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+
+
+def _limit_kernel_caches() -> None:
+    """Before the first bf16 product. oneDNN would keep 1,024 kernels, and each new count of logits adds 50 MB."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "24")
 
 
 def enforce(hardware: Hardware) -> None:
