@@ -14,6 +14,7 @@ _MIB = 2**20
 # Python, torch and the tokenizer. A CUDA build of torch loads its libraries even for a run on the CPU.
 PROCESS_BYTES = {"cpu": (900 if torch.version.cuda else 550) * _MIB, "cuda": 1800 * _MIB}
 _COMPILER_BYTES = 250 * _MIB
+_CPU_KERNEL_BYTES = 300 * _MIB  # what oneDNN generates for bf16 products
 CHECKPOINT_FILE_BYTES = 128 * _MIB  # or one larger tensor
 
 
@@ -83,6 +84,7 @@ def _worker_memory(work: Workload, plan: Plan) -> Memory:
         "program": PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
     }
     if plan.device == "cpu":
+        parked["program"] += _CPU_KERNEL_BYTES * (plan.compute == "bf16")
         return Memory({}, dict(resident + parked - disk), dict(+disk))
     parked["program"] += DISK_STAGING_BYTES * any(disk.values())
     return Memory(dict(resident + Counter(CUDA=CUDA_CONTEXT_BYTES)), dict(parked - disk), dict(+disk))
