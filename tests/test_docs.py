@@ -72,3 +72,9 @@ def test_the_settings_page_is_up_to_date():
 def test_the_changelog_begins_with_this_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
+
+
+def test_the_chart_shows_the_pages_ratios():
+    chart = runpy.run_path(ROOT / "docs/draw_chart.py")
+    ratios = [f"{ratio:.2f}" for heading in chart["SECTIONS"] for ratio in chart["ratios"](heading).values()]
+    assert re.findall(r">([\d.]+)×<", (ROOT / "docs/speed.svg").read_text()) == ratios, "Run: python docs/draw_chart.py"
