@@ -184,3 +184,13 @@ def test_a_machine_with_no_compiler_still_trains(tmp_path, chats, capsys):
         run = train(model, chats, tmp_path / "run", compile="on", device="cpu")
     assert "Compiling failed" in capsys.readouterr().err
     assert_same(run, train(model, chats, tmp_path / "plain", device="cpu"))
+
+
+def test_peak_memory_is_known_where_the_kernel_does_not_list_it(monkeypatch):
+    monkeypatch.setattr(hardware.Path, "read_bytes", lambda _: b"VmRSS: 1 kB")
+    assert hardware.peak_bytes("cpu")[1] > 100 * 2**20
+
+
+def test_a_model_just_under_a_billion_parameters_is_named_plainly(configs):
+    forecast = shoestring.plan(configs / "8b", gpu_memory="23GiB")
+    assert "1.00B parameters" in replace(forecast, work=replace(forecast.work, parameters=999_885_952)).lines()[0]

@@ -55,7 +55,8 @@ class Forecast:
 
     def lines(self) -> list[str]:
         work, plan, hardware = self.work, self.plan, self.hardware
-        parameters = f"{work.parameters / 1e9:.2f}B" if work.parameters >= 1e9 else f"{work.parameters / 1e6:.3g}M"
+        millions = work.parameters / 1e6
+        parameters = f"{millions / 1000:.2f}B" if round(millions) >= 1000 else f"{millions:.3g}M"
         assumed = "" if hardware.present else ", if it is as fast as a current 24 GB card"
         assumed += ", plus any wait for the network" * (work.team.replicas * work.team.stages > 1)
         rows = {

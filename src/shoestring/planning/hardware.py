@@ -123,8 +123,9 @@ def peak_bytes(device: Device) -> tuple[int, int]:
     gpu_bytes = torch.cuda.max_memory_allocated() if device == "cuda" else 0
     if sys.platform == "win32":
         return gpu_bytes, psutil.Process().memory_info().peak_wset
-    if sys.platform == "linux":  # where getrusage would count the peak of the process that started this one
+    # On Linux getrusage would count the peak of the process that started this one. A sandbox may lack this line.
+    with suppress(OSError, IndexError):
         return gpu_bytes, 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
     import resource
 
-    return gpu_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return gpu_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
