@@ -194,3 +194,10 @@ def test_peak_memory_is_known_where_the_kernel_does_not_list_it(monkeypatch):
 def test_a_model_just_under_a_billion_parameters_is_named_plainly(configs):
     forecast = shoestring.plan(configs / "8b", gpu_memory="23GiB")
     assert "1.00B parameters" in replace(forecast, work=replace(forecast.work, parameters=999_885_952)).lines()[0]
+
+
+def test_blocks_that_cannot_be_compiled_do_not_count_towards_repaying_the_compiler(configs):
+    forecast = shoestring.plan(configs / "8b", gpu_memory="23GiB", batch_tokens=2**19, steps=2)
+    assert forecast.plan.compiles_blocks
+    plan = make_plan(replace(forecast.work, routed=True), forecast.hardware, forecast.placement, "bf16")
+    assert not plan.compiles_blocks and not plan.compiles_update

@@ -74,21 +74,25 @@ def fits(work: Workload, plan: Plan, hardware: Hardware) -> bool:
 
 
 def _with_compiling(work: Workload, plan: Plan, placement: Placement, speed: Speed) -> Plan:
-    def run_seconds(level: int) -> float:
-        """With nothing compiled, with the update, or with the blocks too."""
-        compiled = replace(plan, compiles_update=level > 0, compiles_blocks=level > 1)
-        return work.steps * step_seconds(work, compiled, speed) + sum(_COMPILING_SECONDS[plan.device][:level])
-
-    levels = {"auto": (0, 1, 2), "on": (2,), "off": (0,)}[placement.compile if work.rule else "off"]
-    level = min(levels, key=run_seconds)
-    update, blocks = level > 0, level > 1
-    # Routers are watched through hooks, and experts take shapes that follow the data: neither compiles.
-    blocks = blocks and plan.splits and not work.routed
-    plan = replace(plan, compiles_update=update, compiles_blocks=blocks)
     if plan.device == "cpu" and work.packed and work.can_split_documents:  # which saves more than compiling would
-        return replace(plan, attention="documents", compiles_blocks=False)
-    flex = blocks and plan.device == "cuda" and work.can_flex and (work.packed or work.builds_scores)
-    return replace(plan, attention="flex") if flex else plan
+        plan = replace(plan, attention="documents")
+    levels = [plan, replace(plan, compiles_update=True)]
+    # Routers are watched through hooks, and experts take shapes that follow the data: neither compiles.
+    if plan.splits and not work.routed and plan.attention == "own":
+        flex = plan.device == "cuda" and work.can_flex and (work.packed or work.builds_scores)
+        levels.append(replace(levels[-1], compiles_blocks=True, attention="flex" if flex else "own"))
+
+    def run_seconds(level: Plan) -> float:
+        compiling = _COMPILING_SECONDS[plan.device][: levels.index(level)]
+        return work.steps * step_seconds(work, level, speed) + sum(compiling)
+
+    match placement.compile if work.rule else "off":
+        case "auto":
+            return min(levels, key=run_seconds)
+        case "on":
+            return levels[-1]
+        case _:
+            return levels[0]
 
 
 def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:
