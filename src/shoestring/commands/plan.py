@@ -1,21 +1,20 @@
 """shoestring plan: will it fit, where does everything go, and how long will it take."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from typing import Any
 
-from shoestring.atomic import nearest_existing
 from shoestring.config import Config, Name
 from shoestring.models.probe import examine
-from shoestring.models.source import find_model
+from shoestring.models.source import Source, find_model
 from shoestring.planning.forecast import Forecast
-from shoestring.planning.hardware import detect
+from shoestring.planning.hardware import Hardware, detect
 from shoestring.planning.team import Team, local_workers
 from shoestring.run.cadence import most_checkpoints
+from shoestring.run.disk_room import disk_shortage, further_checkpoints
 from shoestring.run.setup import make_forecast, set_up
 from shoestring.run_folder import RunFolder
-from shoestring.terminal import note, show, size
+from shoestring.terminal import note, show
 
 # Stand-ins for what the data would decide.
 _SEQ_LEN, _BATCH_TOKENS, _STEPS = 2048, 16384, 1000
@@ -24,24 +23,21 @@ _SEQ_LEN, _BATCH_TOKENS, _STEPS = 2048, 16384, 1000
 def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Forecast:
     """From the model's config alone or, given `data`, exactly as `train` would plan it."""
     config = Config.load(model=model, data=data, **settings)
-    forecast = _forecast(config)
-    work, free_bytes = forecast.work, shutil.disk_usage(nearest_existing(RunFolder(config.job.out or ".").path)).free
-    checkpoints = most_checkpoints(config.saving, evaluates=config.data.holdout != 0)
-    if (folder_bytes := checkpoints * work.checkpoint_bytes + work.weight_bytes) > free_bytes:
-        note(
-            f"The run folder takes up to {size(folder_bytes)} with --keep {config.saving.keep}, "
-            f"and this disk has {size(free_bytes)} free."
-        )
-    return forecast
-
-
-def _forecast(config: Config) -> Forecast:
-    source = find_model(config.job.model, config.model)
-    workers = local_workers(config)
+    source, workers = find_model(config.job.model, config.model), local_workers(config)
     hardware = detect(config.placement, hypothetical=True, local_size=workers, out=config.job.out)
     team = Team.of(config, workers, workers)
     if config.job.data:
-        return set_up(config, source, hardware, team).forecast
+        setup = set_up(config, source, hardware, team)
+        forecast, checkpoints = setup.forecast, further_checkpoints(setup, setup.forecast.work.steps)
+    else:
+        forecast = _forecast_without_data(config, source, hardware, team)
+        checkpoints = most_checkpoints(config.saving, evaluates=config.data.holdout != 0)
+    if shortage := disk_shortage(forecast, config, RunFolder(config.job.out or ".").path, checkpoints):
+        note(shortage)
+    return forecast
+
+
+def _forecast_without_data(config: Config, source: Source, hardware: Hardware, team: Team) -> Forecast:
     anatomy, batch_tokens = examine(source), config.data.batch_tokens or _BATCH_TOKENS
     seq_len = config.data.seq_len or min(_SEQ_LEN, source.context_tokens or _SEQ_LEN, batch_tokens)
     return make_forecast(

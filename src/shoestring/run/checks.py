@@ -1,21 +1,14 @@
 """The runs that are refused before any weight loads."""
 
-import shutil
-from pathlib import Path
-
-from shoestring.atomic import nearest_existing
 from shoestring.config import LEARNING_SECTIONS, flag
 from shoestring.config.sections import Learning
 from shoestring.errors import UserError
 from shoestring.optim.schedule import learning_rate
 from shoestring.parallel.crew import Crew
-from shoestring.run import cadence
+from shoestring.run.disk_room import disk_shortage, further_checkpoints
 from shoestring.run.paths import PATHS
 from shoestring.run.setup import Setup
 from shoestring.run_folder import RunFolder
-from shoestring.terminal import size
-
-_DESCRIPTION_BYTES = 32 * 2**20  # the tokenizer and the configs
 
 
 def refuse_stray_momentum(learning: Learning) -> None:
@@ -51,34 +44,6 @@ def refuse_unless_it_can_finish(setup: Setup, crew: Crew, folder: RunFolder, ste
     if learning.lr and remaining and not any(learning_rate(learning, step) for step in remaining):
         raise UserError("Every step left has a learning rate of 0. Check --steps, --warmup and --schedule-steps.")
     setup.forecast.refuse_unless_it_fits()
-    _refuse_unless_disk_suffices(setup, crew, folder, len(remaining))
-
-
-def _refuse_unless_disk_suffices(setup: Setup, crew: Crew, folder: RunFolder, steps: int) -> None:
-    work, checkpoints = setup.forecast.work, _further_checkpoints(setup, folder, steps)
-    needed_bytes = 0
-    if crew.leads:
-        needed_bytes += checkpoints * work.checkpoint_bytes + work.weight_bytes + (checkpoints + 1) * _DESCRIPTION_BYTES
-    if work.team.replicas > 1 and setup.config.syncing.sync != "exact":  # each worker also keeps its own state
-        own_bytes = (work.checkpoint_bytes + work.exchange_bytes) // work.team.stages
-        needed_bytes += checkpoints * crew.local_size * own_bytes
-    nearest, scratch = nearest_existing(folder.path), Path(setup.forecast.hardware.disk_folder)
-    if scratch.stat().st_dev == nearest.stat().st_dev:
-        needed_bytes += setup.forecast.memory.disk_bytes
-    if needed_bytes > (free_bytes := shutil.disk_usage(nearest).free):
-        raise UserError(
-            f"{folder.path} needs {size(needed_bytes)} of disk, with the result and {checkpoints} checkpoints of "
-            f"{size(work.checkpoint_bytes)}, but {size(free_bytes)} is free. Make room, or lower --keep."
-        )
-
-
-def _further_checkpoints(setup: Setup, folder: RunFolder, steps: int) -> int:
-    """The most that will lie on the disk at once, beyond those that are there."""
-    saving = setup.config.saving
-    if not saving.keep:
-        return 0
-    evaluations = steps // cadence.eval_every(setup) if setup.held_out else 0
-    by_steps = steps // saving.save_every if saving.save_every else 0
-    by_time = int(steps * setup.forecast.step_seconds / cadence.save_interval_seconds(saving))
-    at_once = cadence.most_checkpoints(saving, evaluations > 0)
-    return max(1, min(1 + evaluations + by_steps + by_time, at_once - len(folder.checkpoints())))
+    checkpoints = further_checkpoints(setup, len(remaining), len(folder.checkpoints()))
+    if shortage := disk_shortage(setup.forecast, setup.config, folder.path, checkpoints, crew.leads):
+        raise UserError(shortage)
