@@ -82,8 +82,7 @@ def assert_matches(run, expected):
     losses, norms, model = expected
     assert column(run, "loss") == pytest.approx(losses, rel=1e-5)
     assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-5)
-    last_bit = 2**-23 * ON_GPU  # a GPU may round the other way, and in H3's weights above 32 one bit is 4e-6
-    torch.testing.assert_close(oracle.load(run / "model").state_dict(), model.state_dict(), rtol=last_bit, atol=2e-6)
+    torch.testing.assert_close(oracle.load(run / "model").state_dict(), model.state_dict(), rtol=0, atol=2e-6)
 
 
 def assert_same(run, other):

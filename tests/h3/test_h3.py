@@ -36,8 +36,10 @@ def h3(tmp_path_factory):
     config = H3Config(**sizes, attention_layers=[ATTENDS], embedding_dropout=0.0, bos_token_id=None, eos_token_id=0)
     model = H3ForCausalLM(config)
     with torch.no_grad():
-        for weight in model.parameters():  # as it starts, the mixers add almost nothing
-            weight.add_(torch.randn_like(weight), alpha=0.1)
+        for name, weight in model.named_parameters():
+            weight.add_(torch.randn_like(weight), alpha=0.1)  # as it starts, the mixers add almost nothing
+            if name.endswith("A_imag"):  # which reaches 97, where fp32's last bit is more than the oracle allows
+                weight.div_(16)
     model.save_pretrained(folder := tmp_path_factory.mktemp("h3"))
     tiny_tokenizer().save_pretrained(folder)
     return folder
