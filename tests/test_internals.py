@@ -86,10 +86,6 @@ def test_a_model_says_how_it_takes_a_cache_and_what_stays_in_fp32():
     assert internals.fp32_modules(model) == set()
 
 
-def test_the_processor_says_whether_it_has_bf16():
-    assert isinstance(internals.cpu_has_bf16(), bool)
-
-
 def test_an_embeddings_gradient_keeps_its_repeated_rows():
     table = torch.nn.Embedding(5, 2, sparse=True)
     (gradient,) = torch.autograd.grad(table(torch.tensor([3, 1, 3])).sum(), table.weight)

@@ -12,10 +12,6 @@ from torch import Tensor, nn
 _GRAPHS_PER_FUNCTION = 64  # kinds of block, masks and number formats each add one; torch's default is 8
 
 
-def cpu_has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
     """An embedding's rows and their gradients, with repeats. The public way first sums them, in bf16."""
     return gradient._indices()[0], gradient._values()

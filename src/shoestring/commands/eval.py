@@ -40,7 +40,8 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     )
     forecast.refuse_unless_it_fits()
     engine, _ = load_engine(source, forecast, config, vocabulary, Crew())
-    evaluation = evaluate(engine, sources)
+    with engine.heap.reusing():
+        evaluation = evaluate(engine, sources)
     if not math.isfinite(evaluation.perplexity):
         compute = forecast.plan.asked_compute
         raise ShoestringError(f"The perplexity of {source.name} is not finite in {compute}. Check its weights.")

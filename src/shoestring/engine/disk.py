@@ -6,7 +6,6 @@ The file has no name, so it goes when the process does, however that ends. It is
 import ctypes
 import mmap
 import os
-import platform
 import tempfile
 import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,11 +15,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from shoestring.engine.heap import hand_back_at_once
 from shoestring.engine.parking import Bus, Event
 from shoestring.errors import ShoestringError
 from shoestring.planning.plan import DISK_STAGING_BYTES
-
-_M_MMAP_THRESHOLD = -3
 
 
 class Disk:
@@ -30,9 +28,8 @@ class Disk:
         weakref.finalize(self, self._file.close)
         self._thread = ThreadPoolExecutor(1)  # one, so that a read never overtakes the write before it
         self._staging = bus.host_buffer(DISK_STAGING_BYTES) if bus.device.type == "cuda" else None
-        if bus.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
-            # Left to itself, malloc keeps freed blocks of up to 32 MiB, and what is parked would still take RAM.
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+        if bus.device.type == "cpu":
+            hand_back_at_once()
 
     def shelf(self, count_bytes: int) -> "DiskShelf":
         """Zeroed, and reserved now, so that the disk cannot fill up in the middle of a step."""

@@ -8,7 +8,7 @@ are ordinary gradient accumulation, and a pipeline keeps several of those under 
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,8 +18,10 @@ import torch
 from shoestring.config.sections import Syncing
 from shoestring.data.batch import Batch
 from shoestring.engine.feed import to_device, waves
+from shoestring.engine.heap import Heap
 from shoestring.engine.holdings import Holdings
 from shoestring.engine.kernels import Kernels
+from shoestring.engine.onednn import fastest_fp32_products
 from shoestring.engine.parking import Bus
 from shoestring.engine.passes import Passes, Sums, Wave
 from shoestring.engine.updater import Step, Updater
@@ -49,9 +51,11 @@ class Outcome:
 
 
 class Engine:
-    def __init__(self, stack: Stack, plan: Plan, crew: Crew, learner: Learner | None, disk_folder: Path) -> None:
+    def __init__(
+        self, stack: Stack, plan: Plan, crew: Crew, learner: Learner | None, disk_folder: Path, heap: Heap
+    ) -> None:
         """Takes over the stack's weights and puts them where the plan says. With no learner it can only evaluate."""
-        self.stack, self.plan, self.crew, self._learner = stack, plan, crew, learner
+        self.stack, self.plan, self.crew, self._learner, self.heap = stack, plan, crew, learner, heap
         self.device = torch.empty(0, device=plan.device).device  # with the number of this worker's GPU
         rule, fixed = (learner.rule, learner.freezer.never_trained) if learner else (None, frozenset[str]())
         bus, self._kernels = Bus(self.device), Kernels(plan, rule.label_smoothing if rule else 0)
@@ -155,11 +159,16 @@ class Engine:
     def _mode(self, training: bool) -> Iterator[None]:
         if self.stack.model.training != training:
             self.stack.model.train(training)
+        on_cpu = self.device.type == "cpu"
+        only_scores_in_fp32 = self._learner is None and self.plan.compute == "fp32"
         with (
-            torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
+            torch.random.fork_rng([] if on_cpu else [self.device]),
+            fastest_fp32_products() if on_cpu and only_scores_in_fp32 else nullcontext(),
             torch.set_grad_enabled(training),
         ):
             yield
         self._passes.window.clear()
         self.crew.forward.flush()
         self.crew.backward.flush()
+        if on_cpu:
+            self.heap.hand_back_excess()

@@ -15,12 +15,14 @@ from shoestring.optim import formats
 from shoestring.optim.rule import Operands, Rule, coefficients, squared_norm, update
 from shoestring.planning.plan import UPDATE_SLICE_VALUES, Plan
 
+_LOGITS_IN_A_CPU_SLICE = 2**20
+
 
 class Kernels:
     def __init__(self, plan: Plan, label_smoothing: float) -> None:
         self._plan = plan
         self.block: Callable[..., Tensor] = run_block
-        self.loss: Callable[[Tensor, Tensor], Tensor] = partial(summed_loss, label_smoothing=label_smoothing)
+        self.loss: Callable[[Tensor, Tensor], Tensor] = partial(plain_loss, label_smoothing=label_smoothing)
         self._by_tensor = self._by_unit = UnitKernels(squared_norm, coefficients, self._update_by_tensor)
         if plan.compiles_blocks:
             # With torch's own random numbers, dropout draws the same masks compiled or not.
@@ -56,6 +58,15 @@ class UnitKernels:
     squared_norm: Callable[[Sequence[Tensor]], Tensor]
     coefficients: Callable[[Rule, Tensor, Tensor, Sequence[Tensor]], Tensor]
     update: Callable[[Rule, Tensor, Iterable[Operands]], None]
+
+
+def plain_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    """On a CPU in slices, so that the fp32 temporaries stay in its cache and leave no large holes in its heap."""
+    if logits.is_cuda:
+        return summed_loss(logits, targets, label_smoothing)
+    rows = max(1, _LOGITS_IN_A_CPU_SLICE // logits.shape[1])
+    slices = zip(logits.split(rows), targets.split(rows), strict=True)
+    return torch.stack([summed_loss(*piece, label_smoothing) for piece in slices]).sum()
 
 
 def _update_together(rule: Rule, rows: Tensor, unit: Sequence[Operands]) -> None:

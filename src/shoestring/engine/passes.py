@@ -11,9 +11,9 @@ from torch.profiler import record_function
 
 from shoestring.engine.feed import head_chunks
 from shoestring.engine.holdings import Holdings
-from shoestring.engine.kernels import Kernels
+from shoestring.engine.kernels import Kernels, plain_loss
 from shoestring.engine.parking import Bus, Movable, Parked, Shelf, Window
-from shoestring.models.stack import MicroBatch, Stack, run_block, summed_loss
+from shoestring.models.stack import MicroBatch, Stack, run_block
 from shoestring.parallel.crew import Crew
 from shoestring.planning.plan import DTYPES, Plan
 
@@ -112,7 +112,7 @@ class Passes:
                 for chunk, targets in head_chunks(hidden, micro, self._plan):
                     with self._autocast():
                         logits = self._stack.logits(chunk)
-                    yield summed_loss(logits, targets), logits.argmax(-1)
+                    yield plain_loss(logits, targets), logits.max(-1).indices  # in bf16 on a CPU, argmax is slower
 
     def _enter_for_arguments(self, micro: MicroBatch) -> None:
         """A later worker of a pipeline runs the entry only for the masks and rotary tables of its own blocks."""

@@ -13,7 +13,7 @@ from shoestring.internals import sparse_rows
 from shoestring.optim import formats
 from shoestring.optim.rule import Rule, state_shapes
 from shoestring.parallel.crew import Group
-from shoestring.planning.plan import Plan
+from shoestring.planning.plan import UPDATE_SLICE_VALUES, Plan
 
 
 class Weight:
@@ -79,7 +79,12 @@ class Weight:
             self.summed_gradient().index_add_(0, rows, values.float())
         elif self.gradient is None:
             self.gradient, self._owns_gradient = gradient.contiguous(), False
-        elif self._owns_gradient or not gradient.is_cuda:
+        elif not gradient.is_cuda:  # which is widened in a copy: of a slice, that stays in the cache
+            span = UPDATE_SLICE_VALUES["cpu"]
+            sums, parts = self.summed_gradient().view(-1).split(span), gradient.reshape(-1).split(span)
+            for total, part in zip(sums, parts, strict=True):
+                total.add_(part)
+        elif self._owns_gradient:
             self.summed_gradient().add_(gradient)
         else:  # the factor widens both as they are read, which a CPU would do in two copies
             one = torch.ones(1, device=gradient.device)

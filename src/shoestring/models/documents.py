@@ -1,7 +1,7 @@
 """Attention over packed rows, a document at a time.
 
 On a CPU, SDPA computes every pair of tokens in a row and then masks most of them. This makes the same calls on only the
-squares along the mask's diagonal, so the arithmetic and its precision are SDPA's own.
+squares along the mask's diagonal, so the arithmetic is SDPA's own.
 """
 
 from itertools import pairwise
@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "shoestring_documents"
 _FEWEST_TOKENS = 64  # shorter documents share a call
+_WIDENED_BELOW_TOKENS = 192
 
 # Every block of a pass gets the same mask, so it is cut up once.
 _squares: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
@@ -33,10 +34,14 @@ def _attend(
         _squares[mask] = [square for row in mask[:, 0] for square in _diagonal_squares(row)]
     lengths, masks = zip(*_squares[mask], strict=True)
     pieces = (tensor.transpose(1, 2).flatten(0, 1).split(lengths) for tensor in (query, key, value))
-    outputs = [
-        sdpa(module, *(tensor.transpose(0, 1)[None] for tensor in tensors), square, **options)[0]
-        for *tensors, square in zip(*pieces, masks, strict=True)
-    ]
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else value.dtype
+    outputs = []
+    for length, square, *tensors in zip(lengths, masks, *pieces, strict=True):
+        # In bf16, each new length costs kernels of its own, and a short one runs no faster.
+        inner = torch.float32 if length < _WIDENED_BELOW_TOKENS else dtype
+        with torch.autocast("cpu", enabled=False):
+            heads_first = (tensor.transpose(0, 1)[None].to(inner) for tensor in tensors)
+            outputs.append(sdpa(module, *heads_first, square, **options)[0].to(dtype))
     return torch.cat(outputs, dim=1).view(rows, tokens, *outputs[0].shape[2:]), None
 
 

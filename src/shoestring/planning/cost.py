@@ -14,7 +14,8 @@ _MIB = 2**20
 # Python, torch and the tokenizer. A CUDA build of torch loads its libraries even for a run on the CPU.
 PROCESS_BYTES = {"cpu": (900 if torch.version.cuda else 550) * _MIB, "cuda": 1800 * _MIB}
 _COMPILER_BYTES = 250 * _MIB
-_CPU_KERNEL_BYTES = 300 * _MIB  # what oneDNN generates for bf16 products
+_CPU_KERNEL_BYTES = 300 * _MIB  # what oneDNN generates for matrix products
+_HOLES = 1.1  # between the blocks of a heap that is kept
 CHECKPOINT_FILE_BYTES = 128 * _MIB  # or one larger tensor
 
 
@@ -60,6 +61,22 @@ def memory(work: Workload, plan: Plan) -> Memory:
     return Memory(max(each, key=lambda worker: worker.gpu_bytes).gpu, dict(+host), dict(disk))
 
 
+def reusable_bytes(work: Workload, plan: Plan, host_budget_bytes: int) -> int:
+    """What a worker on a CPU may keep of the memory that its steps free: about what the plan allows it to grow by.
+
+    Nothing unless the budget holds that twice, since holes in what is kept can take a step past the plan.
+    """
+    needed = memory(work, plan)
+    growth = needed.host.get("working memory", 0) // work.team.local_size + _kernel_bytes(work, plan)
+    has_room = needed.host_bytes + growth * work.team.local_size <= host_budget_bytes
+    return int(_HOLES * growth) if plan.device == "cpu" and not plan.uses_disk and has_room else 0
+
+
+def _kernel_bytes(work: Workload, plan: Plan) -> int:
+    uses_onednn = plan.device == "cpu" and (plan.compute == "bf16" or work.rule is None)
+    return _COMPILER_BYTES * plan.compiles_update + _CPU_KERNEL_BYTES * uses_onednn
+
+
 def _worker_memory(work: Workload, plan: Plan) -> Memory:
     stored_size, shards = STORED_DTYPES[plan.precision].itemsize, plan.replicas if plan.sharded else 1
     step = StepBytes(work, plan)
@@ -81,10 +98,9 @@ def _worker_memory(work: Workload, plan: Plan) -> Memory:
         "weights": work.idle_parameters * stored_size,
         "gradients": 4 * sum(unit.trained for unit in work.units) // shards * plan.parks_gradients,
         "replica sync": work.exchange_bytes,
-        "program": PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
+        "program": PROCESS_BYTES[plan.device] + _kernel_bytes(work, plan),
     }
     if plan.device == "cpu":
-        parked["program"] += _CPU_KERNEL_BYTES * (plan.compute == "bf16")
         return Memory({}, dict(resident + parked - disk), dict(+disk))
     parked["program"] += DISK_STAGING_BYTES * any(disk.values())
     return Memory(dict(resident + Counter(CUDA=CUDA_CONTEXT_BYTES)), dict(parked - disk), dict(+disk))

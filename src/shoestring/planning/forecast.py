@@ -8,7 +8,7 @@ from typing import Any
 
 from shoestring.config.sections import Placement
 from shoestring.errors import UserError
-from shoestring.planning.cost import Memory, memory
+from shoestring.planning.cost import Memory, memory, reusable_bytes
 from shoestring.planning.hardware import Hardware
 from shoestring.planning.plan import Plan
 from shoestring.planning.planner import fits, shortfall_bytes
@@ -33,6 +33,10 @@ class Forecast:
     @property
     def memory(self) -> Memory:
         return memory(self.work, self.plan)
+
+    @property
+    def reusable_bytes(self) -> int:
+        return reusable_bytes(self.work, self.plan, self.hardware.host_budget_bytes)
 
     @cached_property
     def step_seconds(self) -> float:

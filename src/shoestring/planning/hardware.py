@@ -14,7 +14,6 @@ import torch
 from shoestring.atomic import nearest_existing
 from shoestring.config.sections import Placement
 from shoestring.errors import UserError
-from shoestring.internals import cpu_has_bf16
 from shoestring.planning.plan import Device
 
 CUDA_CONTEXT_BYTES = 896 * 2**20  # what the driver and libraries hold outside torch's allocator: 842 MiB on an H100
@@ -68,7 +67,7 @@ def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1
         raise UserError("--device cuda was asked for, but torch sees no GPU here.")
     _limit_kernel_caches()
     name = f"CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
-    return Hardware("cpu", name, cpu_has_bf16(), 0, host_bytes, *disk)
+    return Hardware("cpu", name, bool(torch.cpu.get_capabilities().get("avx512_bf16")), 0, host_bytes, *disk)
 
 
 def prefer_expandable_segments() -> None:
@@ -78,9 +77,9 @@ def prefer_expandable_segments() -> None:
 
 
 def _limit_kernel_caches() -> None:
-    """Before the first bf16 product. oneDNN would keep 1,024 kernels, and each new count of logits adds 50 MB."""
+    """Before the first product. oneDNN would keep 1,024 kernels of 0.6 MB, and every new shape adds some."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "24")
+        os.environ.setdefault(name, "256")
 
 
 def enforce(hardware: Hardware) -> None:

@@ -114,7 +114,7 @@ class StepBytes:
         """With their gradient."""
         count = min(self._plan.head_tokens, self._micro_tokens) * self._work.vocabulary
         if not self._plan.compiles_update:
-            return 12 * count
+            return count * (8 if self._plan.device == "cpu" else 12)  # a CPU takes them in slices
         return count * self._value_size * (2 + 2 * self._work.caps_logits)
 
     def _head_weights(self) -> int:
@@ -141,5 +141,7 @@ class StepBytes:
             per_token += plan.seq_len * work.heads * (4 + size * (1 + 2 * work.drops_attention))
         if work.packed and plan.attention == "own":  # a mask for each pair of tokens
             per_token += plan.seq_len * size
+        if plan.attention == "documents":  # short ones are attended in fp32
+            per_token += 2 * work.width * (4 - size)
         cast_weights = 2 * work.block_parameters_per_token / work.blocks * self._autocasts
         return self._micro_tokens * per_token + cast_weights

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shoestring.config import Config
 from shoestring.engine.engine import Engine, Learner
+from shoestring.engine.heap import Heap
 from shoestring.models.build import load_model
 from shoestring.models.chunked.stack import ChunkedStack
 from shoestring.models.deferring import Unread
@@ -32,7 +33,8 @@ def load_engine(source: Source, forecast: Forecast, config: Config, vocabulary: 
                 stack = kind(model, work.anatomy, source.settings.router_loss)
                 stack.unread = unread
                 checksum = _sample_checksum(stack)
-                engine = Engine(stack, forecast.plan, crew, learner, Path(forecast.hardware.disk_folder))
+                disk_folder, heap = Path(forecast.hardware.disk_folder), Heap(forecast.reusable_bytes)
+                engine = Engine(stack, forecast.plan, crew, learner, disk_folder, heap)
     crew.connect_pipeline(engine.device)
     return engine, len(set(crew.everyone.share(checksum))) == 1
 

@@ -54,7 +54,7 @@ class Session:
             raise UserError("The workers have loaded different weights. Give every machine the same model.")
 
     def run(self) -> Result:
-        with self._journal.opened_at(self._step):
+        with self._journal.opened_at(self._step), self._engine.heap.reusing():
             if self._step == 0 and self._setup.held_out:
                 self._journal.record(before=asdict(self._evaluate())["sources"])
             with stop_requests(quiet=not self._crew.leads) as signals:
