@@ -32,3 +32,10 @@ def test_packed_rows_learn_what_separate_examples_do(model, chats, tmp_path):
 
 def test_only_the_model_whose_blocks_share_state_runs_whole(model):
     assert shoestring.plan(model).plan.splits == ("gemma3n" not in model.name)
+
+
+def test_eval_scores_packed_examples_as_it_does_separate_ones(model, chats):
+    (examples,) = examples_by_step(model, chats, 12)
+    score = shoestring.eval(model, chats, seq_len=4 * SEQ_LEN)
+    assert score.tokens == oracle.scored_tokens(examples)
+    assert score.loss == pytest.approx(oracle.mean_loss(oracle.load(model), examples).item(), rel=1e-5)

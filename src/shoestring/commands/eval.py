@@ -31,12 +31,13 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     sources = evaluation_rows(
         config.job.data, tokenizer, config.data, stride=config.evaluating.stride, context_tokens=source.context_tokens
     )
-    first = next(iter(sources.values()))
+    config, anatomy = _with_faithful_numbers(config, source, hardware), examine(source)
+    sources = {name: rows.with_least_padding(anatomy.packs and config.data.pack) for name, rows in sources.items()}
+    first, packed = next(iter(sources.values())), any(rows.packed for rows in sources.values())
     seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.stores)
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
-    config, anatomy = _with_faithful_numbers(config, source, hardware), examine(source)
     forecast = make_forecast(
-        config, source, anatomy, hardware, Team(), vocabulary=vocabulary, rows=rows, seq_len=seq_len
+        config, source, anatomy, hardware, Team(), vocabulary=vocabulary, rows=rows, seq_len=seq_len, packed=packed
     )
     forecast.refuse_unless_it_fits()
     engine, _ = load_engine(source, forecast, config, vocabulary, Crew())
