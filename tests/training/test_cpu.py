@@ -9,13 +9,14 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import PLAIN, adamw, assert_matches, examples_by_step, train
-from tiny import VOCABULARY
+from runs import PLAIN, adamw, assert_matches, examples_by_step, train, weights
+from tiny import VOCABULARY, save_tiny_model
 from transformers import AttentionInterface
 
 import shoestring
 from shoestring.engine import kernels, onednn, weight
 from shoestring.models import documents
+from shoestring.optim import rule
 
 # In a process of its own, since what malloc does depends on all that went before.
 HEAP_SCRIPT = """
@@ -28,7 +29,7 @@ def step(mebibytes):
     heap.hand_back_excess()
     print((psutil.Process().memory_info().rss - start) // 2**20)
 
-start, heap = psutil.Process().memory_info().rss, Heap(300 * 2**20)
+start, heap = psutil.Process().memory_info().rss, Heap("cpu", 300 * 2**20)
 with heap.reusing():
     step(200), step(400), step(200)
 step(0), step(200)
@@ -53,10 +54,28 @@ def test_freed_memory_is_kept_only_where_the_budget_has_room(llama):
 
 
 def test_a_loss_and_gradients_summed_in_slices_match_the_oracle(llama, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(kernels, "_LOGITS_IN_A_CPU_SLICE", 3 * VOCABULARY)
-    monkeypatch.setitem(weight.UPDATE_SLICE_VALUES, "cpu", 100)
+    for module in (kernels, weight):
+        monkeypatch.setattr(module, "CPU_SLICE_VALUES", 3 * VOCABULARY)
     run = train(llama, chats, tmp_path / "run", micro_batch=1, device="cpu")
     assert_matches(run, oracle.train(llama, examples_by_step(llama, chats), adamw))
+
+
+def test_the_norm_of_large_gradients_in_bf16_is_that_in_double():
+    torch.manual_seed(0)
+    gradients = [torch.randn(shape).bfloat16() for shape in ((3, 400, 700), (2, 300_000), (900,), ())]
+    expected = sum(gradient.double().square().sum() for gradient in gradients)
+    assert rule.squared_norm(gradients).item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("compiles", ["off", "on"])
+def test_slices_do_not_change_the_update(chats, tmp_path, monkeypatch, compiles):
+    model = save_tiny_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
+    settings = {"precision": "compact", "device": "cpu", "compile": compiles, "pack": True, "seq_len": 256}
+    whole = train(model, chats, tmp_path / "whole", **settings)
+    monkeypatch.setitem(kernels.UPDATE_SLICE_VALUES, "cpu", 1000)
+    monkeypatch.setitem(kernels._COMPILED_SLICE_VALUES, "cpu", 1000)
+    sliced = train(model, chats, tmp_path / "sliced", **settings)
+    torch.testing.assert_close(weights(sliced), weights(whole), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoestring.engine.heap import hand_back_at_once
 from shoestring.engine.parking import Bus, Event
 from shoestring.errors import ShoestringError
 from shoestring.planning.plan import DISK_STAGING_BYTES
@@ -28,8 +27,6 @@ class Disk:
         weakref.finalize(self, self._file.close)
         self._thread = ThreadPoolExecutor(1)  # one, so that a read never overtakes the write before it
         self._staging = bus.host_buffer(DISK_STAGING_BYTES) if bus.device.type == "cuda" else None
-        if bus.device.type == "cpu":
-            hand_back_at_once()
 
     def shelf(self, count_bytes: int) -> "DiskShelf":
         """Zeroed, and reserved now, so that the disk cannot fill up in the middle of a step."""

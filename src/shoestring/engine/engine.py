@@ -170,5 +170,4 @@ class Engine:
         self._passes.window.clear()
         self.crew.forward.flush()
         self.crew.backward.flush()
-        if on_cpu:
-            self.heap.hand_back_excess()
+        self.heap.hand_back_excess()

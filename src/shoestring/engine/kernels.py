@@ -1,6 +1,7 @@
 """The hot functions, compiled or plain as the plan says: a block, the loss and the update."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -12,10 +13,10 @@ from torch import Tensor
 from shoestring.internals import any_length, prepare_compiler
 from shoestring.models.stack import run_block, summed_loss
 from shoestring.optim import formats
-from shoestring.optim.rule import Operands, Rule, coefficients, squared_norm, update
+from shoestring.optim.rule import CPU_SLICE_VALUES, Operands, Rule, coefficients, squared_norm, update
 from shoestring.planning.plan import UPDATE_SLICE_VALUES, Plan
 
-_LOGITS_IN_A_CPU_SLICE = 2**20
+_COMPILED_SLICE_VALUES = {"cpu": CPU_SLICE_VALUES, "cuda": math.inf}  # a GPU's graph makes no temporaries
 
 
 class Kernels:
@@ -45,12 +46,11 @@ class Kernels:
         for scalars, operands in zip(rows, unit, strict=True):
             groups, group = operands.weight.shape
             if self._plan.compiles_update and operands.gradient.ndim > 1 and group == formats.GROUP and groups > 1:
-                self._update_any_size(rule, scalars.clone(), operands.each_table(lambda table: any_length(table.data)))
-                continue
-            # Uncompiled, each operation makes a temporary: in slices they stay small, and on a CPU in its cache.
-            span = max(1, UPDATE_SLICE_VALUES[self._plan.device] // group)
-            for start in range(0, groups, span):
-                update(rule, scalars, operands.each_table(itemgetter(slice(start, start + span))))
+                for piece in _slices(operands, _COMPILED_SLICE_VALUES[self._plan.device]):
+                    self._update_any_size(rule, scalars.clone(), piece.each_table(lambda table: any_length(table.data)))
+            else:
+                for piece in _slices(operands, UPDATE_SLICE_VALUES[self._plan.device]):
+                    update(rule, scalars, piece)
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,17 @@ def plain_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) ->
     """On a CPU in slices, so that the fp32 temporaries stay in its cache and leave no large holes in its heap."""
     if logits.is_cuda:
         return summed_loss(logits, targets, label_smoothing)
-    rows = max(1, _LOGITS_IN_A_CPU_SLICE // logits.shape[1])
+    rows = max(1, CPU_SLICE_VALUES // logits.shape[1])
     slices = zip(logits.split(rows), targets.split(rows), strict=True)
     return torch.stack([summed_loss(*piece, label_smoothing) for piece in slices]).sum()
+
+
+def _slices(operands: Operands, most_values: float) -> Iterator[Operands]:
+    """Even ones, so that the update's temporaries stay small, and on a CPU in its cache."""
+    groups = len(operands.weight)
+    count = min(groups, max(1, math.ceil(operands.weight.numel() / most_values)))
+    for index in range(count):
+        yield operands.each_table(itemgetter(slice(groups * index // count, groups * (index + 1) // count)))
 
 
 def _update_together(rule: Rule, rows: Tensor, unit: Sequence[Operands]) -> None:

@@ -11,9 +11,9 @@ from torch.profiler import record_function
 from shoestring.engine.parking import Bus, Movable, Parked, Shelf, Tier, alias
 from shoestring.internals import sparse_rows
 from shoestring.optim import formats
-from shoestring.optim.rule import Rule, state_shapes
+from shoestring.optim.rule import CPU_SLICE_VALUES, Rule, state_shapes
 from shoestring.parallel.crew import Group
-from shoestring.planning.plan import UPDATE_SLICE_VALUES, Plan
+from shoestring.planning.plan import Plan
 
 
 class Weight:
@@ -80,8 +80,7 @@ class Weight:
         elif self.gradient is None:
             self.gradient, self._owns_gradient = gradient.contiguous(), False
         elif not gradient.is_cuda:  # which is widened in a copy: of a slice, that stays in the cache
-            span = UPDATE_SLICE_VALUES["cpu"]
-            sums, parts = self.summed_gradient().view(-1).split(span), gradient.reshape(-1).split(span)
+            sums, parts = (flat.split(CPU_SLICE_VALUES) for flat in (self.summed_gradient().view(-1), gradient.ravel()))
             for total, part in zip(sums, parts, strict=True):
                 total.add_(part)
         elif self._owns_gradient:

@@ -11,6 +11,7 @@ from torch import Tensor
 from shoestring.config.sections import Learning, Precision
 from shoestring.optim import formats
 
+CPU_SLICE_VALUES = 250_000  # in fp32 just under a MiB, which stays in the cache and in the heap
 _MOMENT_FORMATS = {
     "mean": (torch.int8, formats.encode_mean, formats.decode_mean),
     "square": (torch.uint8, formats.encode_square, formats.decode_square),
@@ -65,8 +66,18 @@ def state_bytes(rule: Rule, shape: Sequence[int], precision: Precision) -> int:
 
 def squared_norm(gradients: Sequence[Tensor]) -> Tensor:
     # Row by row first: one long sum in fp32 loses digits on a CPU.
-    rows = [torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32).view(-1) for gradient in gradients]
-    return torch.cat(rows).square().sum()
+    return torch.cat([_row_norms(gradient) for gradient in gradients]).square().sum()
+
+
+def _row_norms(gradient: Tensor) -> Tensor:
+    if gradient.is_cuda or gradient.ndim < 2 or gradient.dtype == torch.float32:
+        return torch.linalg.vector_norm(gradient, dim=-1, dtype=torch.float32).view(-1)
+    # A CPU widens in a copy, so it takes slices. Results of their own would pin each freed copy's place in the heap.
+    rows, span = gradient.flatten(0, -2), max(1, CPU_SLICE_VALUES // gradient.shape[-1])
+    norms = torch.empty(len(rows), dtype=torch.float32)
+    for piece, out in zip(rows.split(span), norms.split(span), strict=True):
+        torch.linalg.vector_norm(piece, dim=-1, dtype=torch.float32, out=out)
+    return norms
 
 
 def step_numbers(lr: float, limit: float, loss_scale: float, idle: bool, device: torch.device) -> Tensor:

@@ -64,11 +64,11 @@ def memory(work: Workload, plan: Plan) -> Memory:
 def reusable_bytes(work: Workload, plan: Plan, host_budget_bytes: int) -> int:
     """What a worker on a CPU may keep of the memory that its steps free: about what the plan allows it to grow by.
 
-    Nothing unless the budget holds that twice, since holes in what is kept can take a step past the plan.
+    Nothing unless the budget has half of that to spare, since holes in what is kept can take a step past the plan.
     """
     needed = memory(work, plan)
     growth = needed.host.get("working memory", 0) // work.team.local_size + _kernel_bytes(work, plan)
-    has_room = needed.host_bytes + growth * work.team.local_size <= host_budget_bytes
+    has_room = needed.host_bytes + growth * work.team.local_size // 2 <= host_budget_bytes
     return int(_HOLES * growth) if plan.device == "cpu" and not plan.uses_disk and has_room else 0
 
 

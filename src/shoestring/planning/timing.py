@@ -9,7 +9,7 @@ _DISK_BYTES_PER_SECOND = 1.5e9
 _MATMUL_SHARE = {"cpu": (0.62, 0.66), "cuda": (0.68, 0.85)}  # of a block's time
 _RECOMPUTED_SHARE = (1.0, 0.8)  # of a block's forward: the compiler leaves out the last product
 _UPDATE_BYTES_MOVED = {
-    "cpu": {"exact": (70, 28), "compact": (170, 24)},  # a slice stays in the cache
+    "cpu": {"exact": (70, 28), "compact": (150, 36)},  # a slice stays in the cache
     "cuda": {"exact": (150, 28), "compact": (500, 24)},
 }
 # Launching one block's kernels: for each micro-batch, and for its update.

@@ -33,7 +33,10 @@ def load_engine(source: Source, forecast: Forecast, config: Config, vocabulary: 
                 stack = kind(model, work.anatomy, source.settings.router_loss)
                 stack.unread = unread
                 checksum = _sample_checksum(stack)
-                disk_folder, heap = Path(forecast.hardware.disk_folder), Heap(forecast.reusable_bytes)
+                disk_folder, heap = (
+                    Path(forecast.hardware.disk_folder),
+                    Heap(forecast.plan.device, forecast.reusable_bytes),
+                )
                 engine = Engine(stack, forecast.plan, crew, learner, disk_folder, heap)
     crew.connect_pipeline(engine.device)
     return engine, len(set(crew.everyone.share(checksum))) == 1
