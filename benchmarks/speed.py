@@ -26,7 +26,7 @@ from shapes import SHAPES, write_model, write_rows
 import shoestring
 
 ON_GPU = torch.cuda.is_available()
-STEPS, WARM_UP_STEPS = 7, 2
+WARM_UP_STEPS = 2
 TRAINER_ROWS = 8  # its default, for examples of mixed lengths
 
 
@@ -61,10 +61,10 @@ def speed_and_loss(steps, whole_epoch):
 
 def compare(model, data, tokens, options, flags, scratch):
     real = options.data is not None
-    most_steps = None if real else STEPS
+    most_steps = None if real else options.steps
     common = {"seq_len": options.seq_len, "batch_tokens": tokens, "holdout": 0}
     settings = common | {"lr": LEARNING_RATE, "schedule": "constant", "warmup": 0, "keep": 0}
-    settings |= {"epochs": 1} if real else {"steps": STEPS, "compile": "on"}
+    settings |= {"epochs": 1} if real else {"steps": options.steps, "compile": "on"}
     (scratch / "settings.json").write_text(json.dumps(settings))
     train = ["-m", "shoestring", "train", model, data, "--out", scratch / "run", "--config", scratch / "settings.json"]
     ours, said = measure([*train, *flags], scratch / "run" / "metrics.jsonl", most_steps)
@@ -91,7 +91,7 @@ def compare(model, data, tokens, options, flags, scratch):
         batch = -(-len(examples) // len(ours)) if real else len(examples)
         most_rows = TRAINER_ROWS if real else max(1, options.peer_micro_tokens // options.seq_len)
         accumulation = -(-batch // most_rows)
-        job = {"model": str(model), "examples": examples, "epochs": 1 if real else STEPS}
+        job = {"model": str(model), "examples": examples, "epochs": 1 if real else options.steps}
         job |= {"micro_batch": round(batch / accumulation), "accumulation": accumulation}
         (scratch / "job.json").write_text(json.dumps(job))
         command = [Path(__file__).with_name("peers.py"), peer, scratch]
@@ -109,6 +109,7 @@ def main():
     parser.add_argument("--model", help="a real model instead of a shape; needs --data")
     parser.add_argument("--data")
     parser.add_argument("--tokens", type=int, nargs="+", default=[16384 if ON_GPU else 2048], help="in a step")
+    parser.add_argument("--steps", type=int, default=7, help="of a shape, with the two of warm-up")
     parser.add_argument("--seq-len", type=int, default=2048 if ON_GPU else 1024)
     parser.add_argument("--peers", choices=PEERS, nargs="*", default=[])
     parser.add_argument("--peer-micro-tokens", type=int, default=8192 if ON_GPU else 2048)
