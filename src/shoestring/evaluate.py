@@ -50,13 +50,20 @@ class Evaluation(Score):
         return cls.of({name: Score(**score) for name, score in sources.items()})
 
 
-def evaluate(engine: Engine, sources: Mapping[str, Rows]) -> Evaluation:
+def evaluate(engine: Engine, sources: Mapping[str, Rows], by_length: bool = False) -> Evaluation:
+    """`by_length` spares unpacked rows most of their padding."""
     with progress_bar("Evaluating", sum(map(len, sources.values()))) as advance:
-        return Evaluation.of({name: _score(engine, rows, advance) for name, rows in sources.items()})
+        scores = {
+            name: sum(
+                (_score(engine, group, advance) for group in (rows.by_length() if by_length else [rows])), Score()
+            )
+            for name, rows in sources.items()
+        }
+    return Evaluation.of(scores)
 
 
 def _score(engine: Engine, rows: Rows, advance: Callable[[int], None]) -> Score:
-    span, score = engine.plan.rows_at_once, Score()
+    span, score = engine.plan.for_rows_of(rows.seq_len).rows_at_once, Score()
     for start in range(0, len(rows), span):
         batch = rows.batch(start, min(start + span, len(rows)))
         loss_sum, guesses = engine.score(batch)

@@ -1,4 +1,4 @@
-"""The shortcuts that only a CPU takes change no result, and leave the process as they found it."""
+"""The shortcuts that only a CPU takes change no result, and keep to the plan's memory."""
 
 import platform
 import subprocess
@@ -9,7 +9,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import PLAIN, adamw, assert_matches, examples_by_step, train, weights
+from runs import PLAIN, adamw, assert_matches, column, examples_by_step, train, weights
 from tiny import VOCABULARY, save_tiny_model
 from transformers import AttentionInterface
 
@@ -51,6 +51,17 @@ def test_freed_memory_is_kept_only_where_the_budget_has_room(llama):
     tight = plan(host_memory=roomy.memory.host_bytes)
     assert tight.fits and not tight.reusable_bytes and not plan(offload="disk").reusable_bytes
     assert not shoestring.plan(llama, gpu_memory="8GiB").reusable_bytes
+
+
+@pytest.mark.parametrize(("family", "compute"), [("llama", "fp32"), ("gemma2", "fp32"), ("gemma2", "bf16")])
+def test_a_large_vocabulary_stays_within_the_planned_ram(tmp_path, family, compute):
+    model, text = save_tiny_model(tmp_path / "model", family, vocab_size=2**17), tmp_path / "note.txt"
+    text.write_text("The quick brown fox jumps over the lazy dog. " * 50)
+    settings = PLAIN | {"seq_len": 256, "batch_tokens": 1024, "steps": 1, "compute": compute, "device": "cpu"}
+    budget = shoestring.plan(model, text, **settings).memory.host_bytes
+    job = settings | {"model": str(model), "data": str(text), "out": "run", "host_memory": budget}
+    subprocess.run([sys.executable, "-c", f"import shoestring; shoestring.train(**{job})"], cwd=tmp_path, check=True)
+    assert 0.7 * budget < max(column(tmp_path / "run", "host_bytes")) < budget
 
 
 def test_a_loss_and_gradients_summed_in_slices_match_the_oracle(llama, chats, tmp_path, monkeypatch):

@@ -3,12 +3,14 @@
 import json
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from shoestring.config import Config, Name
 from shoestring.data import evaluation_rows
+from shoestring.engine.onednn import fastest_fp32_products
 from shoestring.errors import ShoestringError
 from shoestring.evaluate import Evaluation, Score, evaluate
 from shoestring.models.probe import examine
@@ -31,18 +33,18 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     sources = evaluation_rows(
         config.job.data, tokenizer, config.data, stride=config.evaluating.stride, context_tokens=source.context_tokens
     )
-    config, anatomy = _with_faithful_numbers(config, source, hardware), examine(source)
-    sources = {name: rows.with_least_padding(anatomy.packs and config.data.pack) for name, rows in sources.items()}
-    first, packed = next(iter(sources.values())), any(rows.packed for rows in sources.values())
+    first = next(iter(sources.values()))
     seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.stores)
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
+    config, anatomy = _with_faithful_numbers(config, source, hardware), examine(source)
     forecast = make_forecast(
-        config, source, anatomy, hardware, Team(), vocabulary=vocabulary, rows=rows, seq_len=seq_len, packed=packed
+        config, source, anatomy, hardware, Team(), vocabulary=vocabulary, rows=rows, seq_len=seq_len
     )
     forecast.refuse_unless_it_fits()
     engine, _ = load_engine(source, forecast, config, vocabulary, Crew())
-    with engine.heap.reusing():
-        evaluation = evaluate(engine, sources)
+    has_room_for_kernels = forecast.reusable_bytes > 0
+    with engine.heap.reusing(), fastest_fp32_products() if has_room_for_kernels else nullcontext():
+        evaluation = evaluate(engine, sources, by_length=True)
     if not math.isfinite(evaluation.perplexity):
         compute = forecast.plan.asked_compute
         raise ShoestringError(f"The perplexity of {source.name} is not finite in {compute}. Check its weights.")

@@ -13,10 +13,10 @@ from shoestring.data.batch import UNSCORED, Batch
 from shoestring.data.cache import Store
 from shoestring.data.encoding import UNSCORED_BIT
 from shoestring.data.examples import Examples, Part
-from shoestring.data.packing import Indices, pack_tightly
+from shoestring.data.packing import Indices
 from shoestring.errors import UserError
 
-_WORTH_PACKING = 0.8  # of the rows are left; packed ones need a mask
+_NARROWEST_TOKENS = 32
 
 
 def example_tokens(stores: Sequence[Store], example: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
@@ -45,17 +45,16 @@ class Rows:
     def tokens(self) -> int:
         return int(self.examples["length"].sum())
 
-    @property
-    def packed(self) -> bool:
-        return len(self) < len(self.examples)
-
-    def with_least_padding(self, can_pack: bool) -> "Rows":
-        """The same examples in another order: packed, or else with those of like length side by side."""
-        lengths = self.examples["length"]
-        order, counts = pack_tightly(lengths, self.seq_len)
-        if not (can_pack and len(counts) <= _WORTH_PACKING * len(lengths)):
-            order, counts = np.argsort(lengths, kind="stable")[::-1], np.ones(len(lengths), np.int64)
-        return replace(self, examples=self.examples[order], edges=np.r_[0, np.cumsum(counts)])
+    def by_length(self) -> list["Rows"]:
+        """Of unpacked rows: sorted by length, in groups whose rows are a half, a quarter and so on as wide."""
+        examples, seq_len, groups = self.examples[np.argsort(self.examples["length"], kind="stable")], self.seq_len, []
+        while len(examples):
+            narrower = seq_len // 2 if seq_len >= 2 * _NARROWEST_TOKENS else 0
+            examples, group = np.split(examples, [examples["length"].searchsorted(narrower, "right")])
+            if len(group):
+                groups.append(replace(self, examples=group[::-1], edges=np.arange(len(group) + 1), seq_len=seq_len))
+            seq_len = narrower
+        return groups
 
     def batch(self, start: int, stop: int) -> Batch:
         return self.gather(range(len(self))[start:stop])
@@ -90,7 +89,7 @@ class Batches:
         self._last_epoch: tuple[int, Indices] = -1, np.empty(0, np.int64)
         self.rows = max(1, batch_tokens // all_rows.seq_len if batch_tokens else _default_rows(all_rows))
         self.rows = min(self.rows, len(all_rows))
-        self.packed = all_rows.packed
+        self.packed = len(all_rows) < len(all_rows.examples)
         self.steps_per_epoch = -(-len(all_rows) // self.rows)
 
     def batch_at(self, step: int) -> Batch:

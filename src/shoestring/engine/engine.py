@@ -8,7 +8,7 @@ are ordinary gradient accumulation, and a pipeline keeps several of those under 
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +21,6 @@ from shoestring.engine.feed import to_device, waves
 from shoestring.engine.heap import Heap
 from shoestring.engine.holdings import Holdings
 from shoestring.engine.kernels import Kernels
-from shoestring.engine.onednn import fastest_fp32_products
 from shoestring.engine.parking import Bus
 from shoestring.engine.passes import Passes, Sums, Wave
 from shoestring.engine.updater import Step, Updater
@@ -114,9 +113,10 @@ class Engine:
     def score(self, batch: Batch) -> tuple[float, np.ndarray]:
         """Forward only: the summed loss, and the likeliest token at each scored position."""
         chunks: list[tuple[torch.Tensor, torch.Tensor]] = []
+        plan = self.plan.for_rows_of(batch.ids.shape[1])
         with self._mode(training=False):
-            for group in waves(batch, self.plan, self.crew.peers):
-                wave = Wave([to_device(rows, self.device, self.plan) for _, rows in group])
+            for group in waves(batch, plan, self.crew.peers):
+                wave = Wave([to_device(rows, self.device, plan) for _, rows in group])
                 self._passes.forward(wave)
                 chunks += self._passes.predictions(wave)
         own = sum(loss.item() for loss, _ in chunks), [token for _, tokens in chunks for token in tokens.tolist()]
@@ -159,11 +159,8 @@ class Engine:
     def _mode(self, training: bool) -> Iterator[None]:
         if self.stack.model.training != training:
             self.stack.model.train(training)
-        on_cpu = self.device.type == "cpu"
-        only_scores_in_fp32 = self._learner is None and self.plan.compute == "fp32"
         with (
-            torch.random.fork_rng([] if on_cpu else [self.device]),
-            fastest_fp32_products() if on_cpu and only_scores_in_fp32 else nullcontext(),
+            torch.random.fork_rng([self.device] if self.device.type == "cuda" else []),
             torch.set_grad_enabled(training),
         ):
             yield

@@ -7,7 +7,7 @@ again: up to a third of that step's time. The rest it keeps for good, in holes t
 import ctypes
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import psutil
 
@@ -23,27 +23,33 @@ _SPARING = {_TRIM_THRESHOLD: 2**24, _MMAP_THRESHOLD: 2**20}  # only slices' temp
 
 class Heap:
     def __init__(self, device: Device, reusable_bytes: int) -> None:
-        """Make it before any weight is placed, since what is parked on the disk must not go on taking RAM."""
         self._libc = ctypes.CDLL(None) if device == "cpu" and platform.libc_ver()[0] == "glibc" else None
         self._reusable_bytes, self._limit_bytes = reusable_bytes, 0
-        self._tell(_SPARING)
+
+    def sparing(self) -> AbstractContextManager[None]:
+        """For placing weights: what is parked on the disk must not go on taking RAM."""
+        return self._under(_SPARING, 0)
+
+    def reusing(self) -> AbstractContextManager[None]:
+        """For steps: freed memory is kept until the process has grown by `reusable_bytes`."""
+        if not self._reusable_bytes:
+            return self.sparing()
+        return self._under(_KEEPING, psutil.Process().memory_info().rss + self._reusable_bytes)
+
+    def hand_back_excess(self) -> None:
+        if self._libc and psutil.Process().memory_info().rss > self._limit_bytes:
+            self._libc.malloc_trim(0)
 
     @contextmanager
-    def reusing(self) -> Iterator[None]:
-        """Within this, freed memory is kept until the process has grown by `reusable_bytes`."""
-        if self._reusable_bytes:
-            self._limit_bytes = psutil.Process().memory_info().rss + self._reusable_bytes
-            self._tell(_KEEPING)
+    def _under(self, options: dict[int, int], limit_bytes: int) -> Iterator[None]:
+        self._limit_bytes = limit_bytes
+        self._tell(options)
         try:
             yield
         finally:
             self._limit_bytes = 0
             self._tell(_ORDINARY)
             self.hand_back_excess()
-
-    def hand_back_excess(self) -> None:
-        if self._libc and psutil.Process().memory_info().rss > self._limit_bytes:
-            self._libc.malloc_trim(0)
 
     def _tell(self, options: dict[int, int]) -> None:
         if self._libc:

@@ -67,14 +67,10 @@ def reusable_bytes(work: Workload, plan: Plan, host_budget_bytes: int) -> int:
     Nothing unless the budget has half of that to spare, since holes in what is kept can take a step past the plan.
     """
     needed = memory(work, plan)
-    growth = needed.host.get("working memory", 0) // work.team.local_size + _kernel_bytes(work, plan)
+    growth = needed.host.get("working memory", 0) // work.team.local_size
+    growth += _CPU_KERNEL_BYTES + _COMPILER_BYTES * plan.compiles_update
     has_room = needed.host_bytes + growth * work.team.local_size // 2 <= host_budget_bytes
     return int(_HOLES * growth) if plan.device == "cpu" and not plan.uses_disk and has_room else 0
-
-
-def _kernel_bytes(work: Workload, plan: Plan) -> int:
-    uses_onednn = plan.device == "cpu" and (plan.compute == "bf16" or work.rule is None)
-    return _COMPILER_BYTES * plan.compiles_update + _CPU_KERNEL_BYTES * uses_onednn
 
 
 def _worker_memory(work: Workload, plan: Plan) -> Memory:
@@ -98,9 +94,10 @@ def _worker_memory(work: Workload, plan: Plan) -> Memory:
         "weights": work.idle_parameters * stored_size,
         "gradients": 4 * sum(unit.trained for unit in work.units) // shards * plan.parks_gradients,
         "replica sync": work.exchange_bytes,
-        "program": PROCESS_BYTES[plan.device] + _kernel_bytes(work, plan),
+        "program": PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
     }
     if plan.device == "cpu":
+        parked["program"] += _CPU_KERNEL_BYTES * (plan.compute == "bf16")
         return Memory({}, dict(resident + parked - disk), dict(+disk))
     parked["program"] += DISK_STAGING_BYTES * any(disk.values())
     return Memory(dict(resident + Counter(CUDA=CUDA_CONTEXT_BYTES)), dict(parked - disk), dict(+disk))

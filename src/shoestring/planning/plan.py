@@ -1,7 +1,7 @@
 """What will happen, as plain data. The engine obeys it and decides nothing."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -48,6 +48,10 @@ class Plan:
     def working_dtype(self, stored: torch.dtype) -> torch.dtype:
         """The type in which the model sees a weight. Only bf16 compute can take bf16 weights as they are."""
         return stored if self.compute == "bf16" else torch.float32
+
+    def for_rows_of(self, tokens: int) -> "Plan":
+        """More of narrower rows fit in a micro-batch."""
+        return replace(self, seq_len=tokens, micro_rows=self.micro_rows * (self.seq_len // tokens))
 
     @property
     def uses_disk(self) -> bool:

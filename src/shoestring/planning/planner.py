@@ -105,7 +105,9 @@ def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:
     spaced = sizes[:1]
     for size in sizes:
         spaced += [size] * (size <= 0.75 * spaced[-1])
-    counts = (max(1, logits // work.vocabulary) for logits in _LOGITS_AT_ONCE[base.device])
+    # A CPU's large pieces only spare passes over the head's gradient.
+    amounts = _LOGITS_AT_ONCE[base.device][-2 if base.device == "cpu" and not work.rule else 0 :]
+    counts = (max(1, logits // work.vocabulary) for logits in amounts)
     for head_tokens in dict.fromkeys(min(count, _MOST_HEAD_TOKENS[base.device]) for count in counts):
         for rows in [min(placement.micro_batch, work.replica_rows)] if placement.micro_batch else spaced:
             count = -(-work.replica_rows // rows)

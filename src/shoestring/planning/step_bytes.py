@@ -113,9 +113,10 @@ class StepBytes:
     def _logits(self) -> int:
         """With their gradient."""
         count = min(self._plan.head_tokens, self._micro_tokens) * self._work.vocabulary
-        if not self._plan.compiles_update:
-            return count * (8 if self._plan.device == "cpu" else 12)  # a CPU takes them in slices
-        return count * self._value_size * (2 + 2 * self._work.caps_logits)
+        copies = count * self._value_size * (2 + 2 * self._work.caps_logits)
+        if self._plan.compiles_update:
+            return copies
+        return copies + 4 * count if self._plan.device == "cpu" else 12 * count  # a CPU widens them in slices
 
     def _head_weights(self) -> int:
         copy_size = 2 * self._autocasts + min(self._copy_size, self._weight_size)

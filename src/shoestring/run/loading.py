@@ -23,9 +23,10 @@ def load_engine(source: Source, forecast: Forecast, config: Config, vocabulary: 
     """Also whether every worker has loaded the same weights."""
     work, seed = forecast.work, config.job.seed
     learner = Learner(work.rule, work.freezer, config.syncing, seed) if work.rule else None
+    disk_folder, heap = Path(forecast.hardware.disk_folder), Heap(forecast.plan.device, forecast.reusable_bytes)
     enforce(forecast.hardware)
     for turn in range(max(crew.everyone.share(crew.local_size))):  # so that a machine holds the whole model only once
-        with crew.together():
+        with crew.together(), heap.sparing():
             if turn == crew.local_rank:
                 unread: Unread = {}
                 model = load_model(source, STORED_DTYPES[forecast.plan.precision], vocabulary, seed, unread)
@@ -33,10 +34,6 @@ def load_engine(source: Source, forecast: Forecast, config: Config, vocabulary: 
                 stack = kind(model, work.anatomy, source.settings.router_loss)
                 stack.unread = unread
                 checksum = _sample_checksum(stack)
-                disk_folder, heap = (
-                    Path(forecast.hardware.disk_folder),
-                    Heap(forecast.plan.device, forecast.reusable_bytes),
-                )
                 engine = Engine(stack, forecast.plan, crew, learner, disk_folder, heap)
     crew.connect_pipeline(engine.device)
     return engine, len(set(crew.everyone.share(checksum))) == 1

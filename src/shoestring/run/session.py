@@ -47,7 +47,8 @@ class Session:
         self._eval_loss: float | None = None  # of the weights as they are now
         self._evaluation: Evaluation | None = None
         if checkpoint:
-            self._keeper.restore(checkpoint, same_weights)
+            with self._engine.heap.sparing():
+                self._keeper.restore(checkpoint, same_weights)
             self._step, self._guard = checkpoint.step, Guard(**checkpoint.manifest["guard"])
             self._eval_loss = checkpoint.eval_loss
         elif not same_weights:
