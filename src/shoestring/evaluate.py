@@ -53,12 +53,10 @@ class Evaluation(Score):
 def evaluate(engine: Engine, sources: Mapping[str, Rows], by_length: bool = False) -> Evaluation:
     """`by_length` spares unpacked rows most of their padding."""
     with progress_bar("Evaluating", sum(map(len, sources.values()))) as advance:
-        scores = {
-            name: sum(
-                (_score(engine, group, advance) for group in (rows.by_length() if by_length else [rows])), Score()
-            )
-            for name, rows in sources.items()
-        }
+        scores = dict.fromkeys(sources, Score())
+        for name, rows in sources.items():
+            for group in rows.by_length() if by_length else [rows]:
+                scores[name] += _score(engine, group, advance)
     return Evaluation.of(scores)
 
 

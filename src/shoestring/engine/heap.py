@@ -1,7 +1,7 @@
 """What becomes of the memory that a step on a CPU frees. Only glibc's malloc is told.
 
 Left to itself, malloc hands most of it back to the system, and each page costs a fault when the next step takes it
-again: up to a third of that step's time. The rest it keeps for good, in holes that can take a run past its budget.
+again: up to a quarter of that step's time. The rest it keeps for good, in holes that can take a run past its budget.
 """
 
 import ctypes
