@@ -5,7 +5,7 @@ MKL's sums, which have half the rounding error.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 
 import torch
@@ -13,10 +13,8 @@ import torch
 _SIDE = 256
 
 
-@contextmanager
-def fastest_fp32_products() -> Iterator[None]:
-    with _through_onednn(_computes_in_fp32()):
-        yield
+def fastest_fp32_products() -> AbstractContextManager[None]:
+    return _through_onednn(_computes_in_fp32())
 
 
 @contextmanager

@@ -8,14 +8,15 @@ from shoestring.config.sections import Compute, Numbers, Placement, Precision
 from shoestring.errors import UserError, import_extra
 from shoestring.planning.cost import memory
 from shoestring.planning.hardware import Hardware
-from shoestring.planning.plan import Plan
+from shoestring.planning.plan import Device, Plan
 from shoestring.planning.speed import Speed, nominal_speed
 from shoestring.planning.timing import step_seconds
 from shoestring.planning.workload import Workload
 
 _MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
-_MOST_HEAD_TOKENS = {"cpu": 1024, "cuda": 2**31}  # the same
-_LOGITS_AT_ONCE = {"cpu": (2**28, 2**27, 2**25, 2**22), "cuda": (2**31, 2**30, 2**29, 2**28, 2**27, 2**25)}  # in order
+_MOST_CPU_HEAD_TOKENS = 1024  # the same
+_LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**31, 2**30, 2**29, 2**28, 2**27, 2**25)}  # tried in this order
+_CPU_TRAINING_LOGITS = (2**28, 2**27)  # tried first: they spare passes over the head's gradient
 _COMPILING_SECONDS = {"cpu": (15, 200), "cuda": (25, 35)}  # the update, the blocks
 _AS_GOOD_AS_FASTEST = {"cpu": 1.005, "cuda": 1.01}  # among these the least RAM wins
 _WORTH_PARKING_WEIGHTS = 1.04  # they take as much RAM again, so they must gain this much speed
@@ -105,15 +106,21 @@ def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:
     spaced = sizes[:1]
     for size in sizes:
         spaced += [size] * (size <= 0.75 * spaced[-1])
-    # A CPU's large pieces only spare passes over the head's gradient.
-    amounts = _LOGITS_AT_ONCE[base.device][-2 if base.device == "cpu" and not work.rule else 0 :]
-    counts = (max(1, logits // work.vocabulary) for logits in amounts)
-    for head_tokens in dict.fromkeys(min(count, _MOST_HEAD_TOKENS[base.device]) for count in counts):
+    for head_tokens in _head_sizes(work, base.device):
         for rows in [min(placement.micro_batch, work.replica_rows)] if placement.micro_batch else spaced:
             count = -(-work.replica_rows // rows)
             wave_sizes = [count] if placement.offload in ("host", "disk") or base.sharded else [count, 1]
             for wave_size in dict.fromkeys(wave_sizes) if base.splits and work.team.stages == 1 else [1]:
                 yield replace(base, micro_rows=rows, wave_size=wave_size, head_tokens=head_tokens)
+
+
+def _head_sizes(work: Workload, device: Device) -> list[int]:
+    """Positions whose logits exist at once, in the order of preference."""
+    larger = _CPU_TRAINING_LOGITS if device == "cpu" and work.rule else ()
+    sizes = [max(1, logits // work.vocabulary) for logits in (*larger, *_LOGITS_AT_ONCE[device])]
+    if device == "cpu":
+        sizes = [min(size, _MOST_CPU_HEAD_TOKENS) for size in sizes]
+    return list(dict.fromkeys(sizes))
 
 
 def _fitted(work: Workload, shape: Plan, hardware: Hardware, placement: Placement) -> Iterator[Plan]:
