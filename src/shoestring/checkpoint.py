@@ -21,7 +21,7 @@ from shoestring import atomic
 from shoestring.engine.engine import Engine
 from shoestring.errors import ShoestringError
 from shoestring.models import save
-from shoestring.models.build import open_safetensors
+from shoestring.models.load import open_safetensors
 from shoestring.optim.formats import derive_seed
 from shoestring.planning.cost import CHECKPOINT_FILE_BYTES
 from shoestring.planning.plan import STORED_DTYPES

@@ -26,7 +26,6 @@ from shoestring.terminal import note
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 TRAINING_FILE = "shoestring.json"  # beside any weights that a run saves
-_IMPLIED_SETTINGS = {"data_rules": 1}  # what a run was using if it began before the setting existed
 
 
 @dataclass(frozen=True)
@@ -107,9 +106,7 @@ class RunFolder:
 
     def config(self) -> Config:
         self.recorded()  # refuses another kind of folder, or a newer format
-        saved = Config.given(self.config_file)
-        implied = {name: value for name, value in _IMPLIED_SETTINGS.items() if name not in saved}
-        return Config.load(self.config_file, **implied)
+        return Config.load(self.config_file)
 
     def recorded(self) -> dict[str, Any]:
         """The facts in config.yaml that are not settings."""

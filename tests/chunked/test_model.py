@@ -6,7 +6,8 @@ from tiny import save_tiny_model, tiny_tokenizer
 import shoestring
 from shoestring.config.sections import ModelSettings
 from shoestring.errors import UserError
-from shoestring.models.build import load_model, skeleton
+from shoestring.models.build import skeleton
+from shoestring.models.load import load_model
 from shoestring.models.probe import examine
 from shoestring.models.source import find_model
 

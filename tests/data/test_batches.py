@@ -173,7 +173,6 @@ def test_a_split_is_known_by_the_training_file_beside_it(load, write, pattern):
     corpus = load("set", test_holdout=0.1)
     assert (epoch(corpus.batches(True)), held(corpus, "test")) == (["train"], ["test"])
     assert f"1 not trained on, as the test split ({pattern.format('test')})" in "\n".join(load("set").summary())
-    assert sorted(epoch(load("set", data_rules=1).batches(True))) == ["test", "train"]
 
 
 def test_what_lies_beside_such_splits(load, write):
@@ -192,4 +191,3 @@ def test_no_source_trains_on_what_another_holds_out(load, numbered, write):
         assert set(epoch(corpus.batches(True))) == {f"n{index}" for index in range(100)} - set(held(corpus))
         assert "left out, since the same is held out elsewhere" in "\n".join(corpus.summary())
     assert len(epoch(load(copy, eval_data=copy).batches(True))) == 100
-    assert len(epoch(load(copy, eval_data="n.jsonl", data_rules=1).batches(True))) == 100

@@ -100,11 +100,11 @@ def test_other_tables_keep_their_words(learned, write):
 
 def test_notes_around_an_export_are_still_read():
     files = ["conversations.json", "user.json", "chat.html", "tea.md", "recipes/cake.json"]
-    assert list(named_splits(files, data_rules=2)) == ["conversations.json", "tea.md", "recipes/cake.json"]
+    assert list(named_splits(files)) == ["conversations.json", "tea.md", "recipes/cake.json"]
 
 
 @pytest.mark.parametrize("folder", ["", "sub/"])
 @pytest.mark.parametrize("name", ["{}_faq.jsonl", "faq_{}.jsonl"])
 def test_the_file_that_splits_were_cut_from_is_left_out(folder, name):
     splits = {folder + name.format(split): split for split in ("train", "test")}
-    assert named_splits([*splits, f"{folder}faq.jsonl"], data_rules=2) == splits
+    assert named_splits([*splits, f"{folder}faq.jsonl"]) == splits

@@ -113,9 +113,7 @@ def test_one_broken_byte_does_not_garble_a_utf8_file(learned, write):
         learned(name)
     with pytest.raises(UserError, match=r"a\.jsonl:2: there is a broken character"):
         learned(name, encoding="utf-8")
-    assert (
-        learned(name, encoding="utf-8", skip_bad=True) == learned(name, data_rules=1, skip_bad=True) == ["a café<eos>"]
-    )
+    assert learned(name, encoding="utf-8", skip_bad=True) == ["a café<eos>"]
 
 
 def test_arrow_adds_no_null_arguments(learned, write):

@@ -16,7 +16,7 @@ import shoestring
 from shoestring import UserError
 from shoestring.config.sections import ModelSettings
 from shoestring.models import random_start
-from shoestring.models.build import load_model
+from shoestring.models.load import load_model
 from shoestring.models.naming import as_published, blank_like
 from shoestring.models.source import find_model
 

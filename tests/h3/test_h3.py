@@ -12,9 +12,10 @@ from tiny import VOCABULARY, tiny_tokenizer
 import shoestring
 from shoestring import UserError
 from shoestring.config.sections import ModelSettings
-from shoestring.models.build import load_model, skeleton
+from shoestring.models.build import skeleton
 from shoestring.models.h3 import H3Config, H3ForCausalLM
 from shoestring.models.h3.ssm import Diagonal, Shift
+from shoestring.models.load import load_model
 from shoestring.models.probe import examine
 from shoestring.models.source import find_model
 

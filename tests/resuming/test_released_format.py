@@ -18,7 +18,6 @@ from runs import ON_GPU, column
 from safetensors.torch import load_file
 
 import shoestring
-from shoestring.config import Config
 from shoestring.engine.engine import Engine
 
 SAVED = Path("checkpoints", "step-00000004")
@@ -62,7 +61,6 @@ def test_a_stopped_run_goes_on_as_it_would_have(released):
     run = released / "compact"
     result = shoestring.resume(run, data_of(released))
     assert (result.step, result.finished) == (10, True) and result.after.loss < result.before.loss
-    assert Config.load(run / "config.yaml").data.data_rules == 1
     assert column(run, "tokens") == expected(run)["tokens"]
     # Other rounding noise moves these by up to 0.25%, and lost moments by 1%.
     assert column(run, "loss") == pytest.approx(expected(run)["losses"], rel=6e-3)

@@ -15,10 +15,10 @@ from shoestring.config import Config, Name
 from shoestring.errors import ShoestringError, UserError
 from shoestring.internals import fp32_modules
 from shoestring.models import formats
-from shoestring.models.build import load_model
 from shoestring.models.deferring import Unread
 from shoestring.models.failures import loading, no_progress_bars
 from shoestring.models.formats.files import Files
+from shoestring.models.load import load_model
 from shoestring.models.naming import as_published, blank_like
 from shoestring.models.pushing import open_repository, push
 from shoestring.models.save import Training, published_files, write_description, write_shards

@@ -51,9 +51,6 @@ class DataSettings(Section):
     )
     ipfs_gateway: str | None = setting(None, "The gateway for ipfs:// sources. By default $IPFS_GATEWAY or kubo's.")
     ipfs_limit: Bytes = setting(2**30, "The most to fetch for an ipfs:// source, such as 200MiB.")
-    data_rules: int = setting(
-        2, "The edition of the rules that turn files into batches. A run keeps the one that it began with.", ge=1, le=2
-    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

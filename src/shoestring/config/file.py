@@ -31,6 +31,7 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         raise UserError(f"{path} must hold settings by name, such as 'seq_len: 512', with a space after the colon.")
     values: dict[str, Any] = {}
     places: dict[str, str] = {}
+    is_of_a_run = False
     for key, node in root.value:
         place = f"{path}:{key.start_mark.line + 1}: "
         if not isinstance(key, yaml.ScalarNode):
@@ -38,8 +39,12 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         name = re.sub(r"[\s-]+", "_", key.value.strip().lstrip("-").lower())
         if name in values:
             raise UserError(f"{place}{name} is set twice.")
-        if name != RECORD_KEY:
+        if name == RECORD_KEY:
+            is_of_a_run = True
+        else:
             values[name], places[name] = _value(node), place
+    if is_of_a_run:
+        values.pop("data_rules", None)  # Run folders of version 0.2 hold this, which is no longer a setting.
     is_ours = "data" in values or isinstance(values.get("model"), str)  # at worst with a misspelt key
     nested = {name for name, value in values.items() if isinstance(value, dict)}
     if not is_ours and (values.keys() & _FOREIGN_KEYS or nested & _FOREIGN_GROUPS):

@@ -22,7 +22,7 @@ from shoestring.data.sources import File, file_digest
 from shoestring.errors import UserError
 
 _READING_SETTINGS = {"columns", "score", "special_tokens", "clean_text", "skip_bad", "encoding", "max_examples"}
-_READING_SETTINGS |= {"assistant", "data_rules"}
+_READING_SETTINGS |= {"assistant"}
 
 
 @dataclass(frozen=True)

@@ -140,8 +140,7 @@ def prepare(
         parts.append(part)
         name = absolute_name(source.name)
         fingerprints[name] = digest(fingerprints.get(name), [file.digest for file in source.splits[split]])
-    if settings.data_rules > 1:
-        holdout.drop_copies(parts)
+    holdout.drop_copies(parts)
 
     order = None
     if settings.order:
@@ -202,8 +201,7 @@ def _held_out_by(settings: DataSettings) -> dict[Split, tuple[Sequence[str], flo
 def _template(tokenizer: Any, settings: DataSettings, context_tokens: int | None) -> Template:
     if context_tokens and (settings.seq_len or 0) > context_tokens:
         raise UserError(f"--seq-len {settings.seq_len} is more than the {context_tokens} tokens that the model takes.")
-    day = TEMPLATE_DAY if settings.data_rules > 1 else None
-    return Template(tokenizer, Encoder(tokenizer, settings.special_tokens), settings.chat_template, day)
+    return Template(tokenizer, Encoder(tokenizer, settings.special_tokens), settings.chat_template, TEMPLATE_DAY)
 
 
 def _load(groups: Sequence[Sequence[File]], template: Template, settings: DataSettings) -> list[Store]:

@@ -16,8 +16,17 @@ from shoestring.data.reading import Draft, Reading
 
 UNSCORED_BIT = np.uint32(2**31)  # set on a stored token that is context only
 # `lead` counts the tokens before a conversation's first scored one. Records that are copies share a `checksum`.
+# A conversation may need several records, of which all but the first have `continues` set.
 RECORD = np.dtype(
-    [("length", "i8"), ("lead", "i4"), ("file", "i4"), ("line", "i8"), ("is_chat", "?"), ("checksum", "u4")]
+    [
+        ("length", "i8"),
+        ("lead", "i4"),
+        ("file", "i4"),
+        ("line", "i8"),
+        ("is_chat", "?"),
+        ("checksum", "u4"),
+        ("continues", "?"),
+    ]
 )
 _BATCH_CHARS = 2**20
 
@@ -38,7 +47,7 @@ def encoded(reading: Reading) -> Iterator[tuple[NDArray[np.uint32], NDArray[Any]
             checksum = crc32(view[start : start + length], checksum)
             open_tokens, start = open_tokens + length, start + length
             if draft.closes:
-                records.append((open_tokens, lead, *draft.place, draft.replies is not None, checksum))
+                records.append((open_tokens, lead, *draft.place, draft.replies is not None, checksum, False))
                 open_tokens = checksum = 0
         yield tokens, np.array(records, RECORD)
 

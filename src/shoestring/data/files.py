@@ -49,7 +49,7 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
     kind = format_of(name) or "text"
     if kind in ("parquet", "arrow"):
         rows = _arrow_rows(raw, kind)
-        yield from enumerate(rows if settings.data_rules == 1 else map(_without_filler, rows), 1)
+        yield from enumerate(map(_without_filler, rows), 1)
         return
     try:
         encoding = _encoding(_head(_unpacked(raw, name)), settings)
@@ -86,11 +86,8 @@ def _encoding(head: bytes, settings: DataSettings) -> str:
     sample, encoding = (head.decode(named, "ignore"), named) if named else ftfy.guess_bytes(head)
     if sample[:4096].count("\0") > 4:
         raise BadRecord("this is not a text file. Unpack it, save it as UTF-8 text or CSV, or name its --encoding.")
-    if not named and not encoding.startswith("utf"):
-        if settings.data_rules == 1:  # so that a run which began with them gets the same text
-            return "cp1252" if head.decode(errors="ignore").isascii() else "utf-8"
-        if ftfy.is_bad(sample) or _NO_WESTERN_WORD.search(sample):
-            raise BadRecord(_GARBLED)
+    if not named and not encoding.startswith("utf") and (ftfy.is_bad(sample) or _NO_WESTERN_WORD.search(sample)):
+        raise BadRecord(_GARBLED)
     return codecs.lookup(_CODECS.get(encoding, encoding)).name
 
 

@@ -30,13 +30,13 @@ def _find(name: str, settings: DataSettings) -> Source:
         if name.startswith("ipfs://"):
             return ipfs.ipfs_source(name, settings)
         if "://" in name:
-            return remote.url_source(name, settings.data_rules)
+            return remote.url_source(name)
         if path.is_file():
             return Source(name, {"train": [local_file(name, path)]})
         if hub.is_dataset(name):
             return hub.dataset_source(name)
         if path.is_dir():
-            return folder_source(name, path, settings.data_rules)
+            return folder_source(name, path)
         if source := glob_source(name):
             return source
     except OSError as error:

@@ -44,7 +44,7 @@ def ipfs_source(name: str, settings: DataSettings) -> Source:
     root = next((folder / "root").iterdir())
     if root.is_file():
         return Source(name, {"train": [local_file(name, root)]})
-    return folder_source(name, root, settings.data_rules)
+    return folder_source(name, root)
 
 
 def _gateway(settings: DataSettings) -> str:

@@ -131,7 +131,7 @@ def as_turn(record: dict[str, Any], speaker: str | None, said: str | None) -> di
 def _adapted(turn: dict[str, Any], settings: DataSettings) -> dict[str, Any]:
     if settings.assistant and "role" not in turn:
         turn = as_turn(turn, key_like(tuple(turn), SPEAKER), key_like(tuple(turn), SAID))
-    if settings.data_rules > 1 and isinstance(turn.get("reasoning"), str):  # as vLLM and OpenRouter log it
+    if isinstance(turn.get("reasoning"), str):  # as vLLM and OpenRouter log it
         turn = {"reasoning_content": turn["reasoning"]} | turn
     return with_role(turn, settings.assistant) if settings.assistant else turn
 

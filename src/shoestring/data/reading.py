@@ -3,30 +3,26 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, pairwise
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from rich.progress import Progress
 
 from shoestring.config.data import DataSettings
 from shoestring.data.chat import Span, Template, is_reply
-from shoestring.data.exports import read_export
-from shoestring.data.files import DAMAGE, format_of, read_file
-from shoestring.data.jsons import BrokenJson, is_conversation
-from shoestring.data.layouts import find_layout, no_layout, read_record
-from shoestring.data.messages import read_messages
+from shoestring.data.files import DAMAGE
+from shoestring.data.items import Item, read_items
+from shoestring.data.jsons import BrokenJson
 from shoestring.data.records import (
     TOO_DEEP,
     Account,
     BadRecord,
     Conversation,
-    Numbered,
     Place,
     TextFile,
     check_characters,
 )
 from shoestring.data.sources import File
 from shoestring.data.tokens import PIECE_CHARS, is_guarded
-from shoestring.data.turns import joined_turns
 from shoestring.errors import UserError
 from shoestring.terminal import notes
 
@@ -61,8 +57,8 @@ class Reading:
             task = bar.add_task("Tokenizing", total=len(self.files))
             for number, file in enumerate(self.files):
                 with _opened(file) as (raw, size_bytes):
-                    for line, value in self._records(raw, file.name):
-                        for draft in self._drafts_or_skip(value, (number, line)):
+                    for line, item in read_items(raw, file.name, number, self.settings, self.account):
+                        for draft in self._drafts_or_skip(item, (number, line)):
                             yield draft
                             kept, chars = kept + draft.closes, chars + len(draft.text)
                             if kept == self.settings.max_examples:
@@ -71,14 +67,12 @@ class Reading:
                                 chars = 0
                                 bar.update(task, completed=number + raw.tell() / size_bytes)
 
-    def _records(self, raw: BinaryIO, name: str) -> Numbered:
-        records = read_file(raw, name, self.settings, self.account)
-        return joined_turns(records, format_of(name) == "json", self.settings, self.account)
-
-    def _drafts_or_skip(self, value: Any, place: Place) -> Iterator[Draft]:
+    def _drafts_or_skip(self, item: Item | BadRecord, place: Place) -> Iterator[Draft]:
         begun = False
         try:
-            item, guarded = self._item(value, place), False
+            if isinstance(item, BadRecord):
+                raise item
+            guarded = False
             for draft in self._chat(item, place) if isinstance(item, Conversation) else self._document(item, place):
                 begun, guarded = True, guarded or is_guarded(draft.text)
                 yield draft
@@ -92,26 +86,6 @@ class Reading:
                 reason = TOO_DEEP if isinstance(error, RecursionError) else error
                 raise UserError(f"{place_name(self.files, place)}: {reason}{hint}") from None
             self.account.count("skipped, unreadable", place)
-
-    def _item(self, value: Any, place: Place) -> str | TextFile | Conversation:
-        if isinstance(value, BadRecord):
-            raise value
-        if isinstance(value, (str, TextFile)):
-            return value
-        record = {"messages": value} if is_conversation(value) else value
-        if not isinstance(record, dict):
-            raise BadRecord(f'a record must be an object such as {{"text": "..."}}, not {value!r:.60}.')
-        layout = find_layout(tuple(record), self.settings.columns)
-        if self.settings.data_rules > 1 and not (layout and layout.chosen) and (export := read_export(record)):
-            self.account.describe(f"exported by {export.app}")
-            if export.is_cut:
-                self.account.count("ended before a turn with a picture or a file", place)
-            return Conversation(read_messages(export.turns))
-        if not layout:
-            raise no_layout(tuple(record), self.settings.columns)
-        self.account.describe(layout.description)
-        self.account.used_columns |= layout.chosen
-        return read_record(record, layout, self.settings)
 
     def _document(self, text: str | TextFile, place: Place) -> Iterator[Draft]:
         if isinstance(text, str) and len(text) <= PIECE_CHARS and text.strip() and not self.settings.clean_text:

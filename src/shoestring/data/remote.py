@@ -16,7 +16,7 @@ _WEB = ("http://", "https://")
 _SILENCE_SECONDS = 120
 
 
-def url_source(name: str, data_rules: int) -> Source:
+def url_source(name: str) -> Source:
     with _reaching(name):
         system, path = _open(name)
         if name.startswith(_WEB):  # a web page is not a folder, and "?" starts a query
@@ -33,7 +33,7 @@ def url_source(name: str, data_rules: int) -> Source:
         if not system.isdir(path):
             return Source(name, {"train": [file(path)]})
         inners = {found.removeprefix(path).lstrip("/"): found for found in system.find(path)}
-        return listed_source(name, list(inners), lambda inner: file(inners[inner]), data_rules)
+        return listed_source(name, list(inners), lambda inner: file(inners[inner]))
 
 
 def remote_file(name: str, url: str, opened: tuple[Any, str] | None = None) -> File:

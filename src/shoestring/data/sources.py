@@ -43,7 +43,7 @@ def glob_source(name: str) -> Source | None:
     return Source(name, {"train": [local_file(str(path), path) for path in dict.fromkeys(paths)]}) if matches else None
 
 
-def folder_source(name: str, folder: Path, data_rules: int) -> Source:
+def folder_source(name: str, folder: Path) -> Source:
     def file(inner: str) -> File:
         return local_file(f"{name.rstrip('/')}/{inner}", folder / inner)
 
@@ -56,10 +56,10 @@ def folder_source(name: str, folder: Path, data_rules: int) -> Source:
             if (path := lists / f"{split}_tasks.txt").exists()
         }
         return Source(name, {split: [file(f"tasks/{task}.json") for task in tasks[split]] for split in tasks})
-    return listed_source(name, [path.relative_to(folder).as_posix() for path in _walk(folder)], file, data_rules)
+    return listed_source(name, [path.relative_to(folder).as_posix() for path in _walk(folder)], file)
 
 
-def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File], data_rules: int) -> Source:
+def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File]) -> Source:
     """A folder's files of known formats, in the splits that their names give."""
     visible = sorted(inner for inner in inners if not any(part.startswith(".") for part in inner.split("/")))
     known = [inner for inner in visible if format_of(inner)]
@@ -68,7 +68,7 @@ def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File],
             f"{name} holds no text, Markdown, CSV, JSON or Parquet files. Save PDF and Word files as text first. "
             f"For text with other endings, use a glob such as '{name.rstrip('/')}/**/*.py'."
         )
-    named = named_splits(known, data_rules)
+    named = named_splits(known)
     splits: dict[Split, list[File]] = {"train": []}
     for inner, split in named.items():
         splits.setdefault(split, []).append(file(inner))

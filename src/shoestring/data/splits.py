@@ -21,9 +21,9 @@ _EXPORTED_CHATS = re.compile(r"(.*/|)conversations(-\d+)?\.json")
 Family = tuple[str, str]  # what comes before and after a split's word in a name
 
 
-def named_splits(inners: Sequence[str], data_rules: int) -> dict[str, Split]:
+def named_splits(inners: Sequence[str]) -> dict[str, Split]:
     """The split of each file to be read, in the same order. What lies beside splits describes or repeats them."""
-    return _by_whole_names(inners) if data_rules == 1 else _by_siblings(_by_whole_names(_without_accounts(inners)))
+    return _by_siblings(_by_whole_names(_without_accounts(inners)))
 
 
 def _by_whole_names(inners: Sequence[str]) -> dict[str, Split]:

@@ -7,8 +7,9 @@ from transformers import PreTrainedModel
 
 from shoestring.config import Config
 from shoestring.errors import UserError
-from shoestring.models.build import load_model, skeleton, streams
+from shoestring.models.build import skeleton
 from shoestring.models.deferring import Unread
+from shoestring.models.load import load_model, streams
 from shoestring.models.source import Source
 from shoestring.planning.hardware import detect
 from shoestring.planning.plan import DTYPES

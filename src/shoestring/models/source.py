@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerBase
 
 from shoestring.config.sections import ModelSettings
 from shoestring.errors import UserError
@@ -18,6 +18,8 @@ from shoestring.models.formats import format_of
 from shoestring.models.formats.files import ARCHIVE_ENDINGS, Files
 from shoestring.models.h3 import config as h3
 from shoestring.models.h3 import published
+from shoestring.models.quantized import check_quantization
+from shoestring.models.tokenizer import open_tokenizer
 from shoestring.run_folder import MANIFEST, RunFolder
 
 
@@ -91,8 +93,7 @@ def _read_config(origin: str, settings: ModelSettings, commit: str | None = None
                 AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=True, code_revision=commit)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise UserError(f"{origin} is a {config.model_type} model, not a causal language model.")
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{origin} is quantized. Tuning every parameter needs the original model: name that one.")
+    check_quantization(config, origin, commit)
     return config
 
 
@@ -129,9 +130,7 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     settings = source.settings
     origin = _folder_or_id(settings.tokenizer) if settings.tokenizer else source.home or h3.TOKENIZER
     with loading("tokenizer", origin, Exception):
-        tokenizer = AutoTokenizer.from_pretrained(
-            origin, **_hub_options(settings, source.revision if origin == source.name else None)
-        )
+        tokenizer = open_tokenizer(origin, **_hub_options(settings, source.revision if origin == source.name else None))
     # Given a folder with no tokenizer files, transformers returns one that knows only its special tokens.
     if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
         raise UserError(f"{origin} has no tokenizer. Name one with --tokenizer.")

@@ -12,9 +12,10 @@ import torch
 from shoestring.config import Config
 from shoestring.config.sections import Precision
 from shoestring.models import attention
-from shoestring.models.build import skeleton, streams
+from shoestring.models.build import skeleton
 from shoestring.models.deferring import is_in_a_block
 from shoestring.models.layout import Anatomy, block_modules, lay_out, token_shares
+from shoestring.models.load import streams
 from shoestring.models.probe import chosen_experts, compiled_widths, matrix_widths
 from shoestring.models.routing import Routing
 from shoestring.models.source import Source

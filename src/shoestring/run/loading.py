@@ -6,9 +6,9 @@ from pathlib import Path
 from shoestring.config import Config
 from shoestring.engine.engine import Engine, Learner
 from shoestring.engine.heap import Heap
-from shoestring.models.build import load_model
 from shoestring.models.chunked.stack import ChunkedStack
 from shoestring.models.deferring import Unread
+from shoestring.models.load import load_model
 from shoestring.models.source import Source
 from shoestring.models.stack import Stack
 from shoestring.parallel.crew import Crew
