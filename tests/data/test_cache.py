@@ -84,13 +84,30 @@ def test_fingerprints_and_batches_follow_the_content_not_the_place(load, write, 
     assert [Path(name).name for name, value in moved.items() if value not in first.fingerprints.values()] == ["e.txt"]
 
 
-def test_changed_code_does_not_use_old_tokens(load, write, monkeypatch):
-    monkeypatch.setenv("SHOESTRING_CACHE", "cache")
-    monkeypatch.setattr(cache, "__file__", str(shutil.copytree(Path(cache.__file__).parent, Path("code")) / "cache.py"))
-    load(write("a.txt", "words"))
-    write("code/tables.py", "changed")
-    load("a.txt")
-    assert len(list(Path("cache/tokens").glob("*/tokens"))) == 2
+@pytest.mark.parametrize("module", ["data/tables.py", "data/chat/rendering.py", "elsewhere.py"])
+def test_changed_code_does_not_use_old_tokens(load, write, entries, monkeypatch, module):
+    write("a.txt", "words")
+    for release in ("first", "second"):
+        write(f"{release}/{module}", release)
+        monkeypatch.setattr(cache, "__file__", str(Path(release, "data/cache.py").absolute()))
+        load("a.txt")
+    assert len(entries()) == 2
+
+
+def test_the_digest_follows_tokens_masks_order_and_splits_but_not_places(load, write, entries):
+    pairs = [{"prompt": f"{number}?", "completion": "yes"} for number in range(40)]
+    first = load(write("a.jsonl", pairs)).tokens_digest
+    assert load("a.jsonl").tokens_digest == first
+    assert load(write("b.csv", "q,a\n" + "".join(f"{number}?,yes\n" for number in range(40)))).tokens_digest == first
+    others = [
+        load(write("c.jsonl", [*pairs[:-1], {"prompt": "39?", "completion": "yet"}])),
+        load("a.jsonl", score="all"),
+        load("a.jsonl", seed=1),
+        load("a.jsonl", holdout=0),
+        load("a.jsonl", order=write("up.txt", "0 1 2 3")),
+        load("a.jsonl", order=write("down.txt", "3 2 1 0")),
+    ]
+    assert len({first, *(corpus.tokens_digest for corpus in others)}) == 7
 
 
 def test_the_least_recently_used_tokens_are_evicted_but_never_those_in_use(load, write, entries, monkeypatch):

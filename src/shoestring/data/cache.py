@@ -1,9 +1,11 @@
 """A source's tokens on disk, memory-mapped, under a name that covers everything that they depend on."""
 
+import hashlib
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,7 @@ _READING_SETTINGS |= {"assistant"}
 class Store:
     files: Sequence[File]
     tokens: NDArray[np.uint32]
+    tokens_digest: str  # of the tokens with their masks, computed once when the entry is written
     records: NDArray[Any]  # of dtype RECORD, in the order of their tokens
     account: Account
     bos: list[int]
@@ -41,22 +44,31 @@ def load_store(files: Sequence[File], template: Template, settings: DataSettings
         [(file.digest, Path(file.name).suffixes[-2:]) for file in files],
         [encoder.definition, encoder.bos, encoder.eos, template.dated_source, template.tokenizer.special_tokens_map],
         settings.model_dump(include=_READING_SETTINGS),
-        [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))],
+        _code_digest(Path(__file__).parents[1]),
         [version(library) for library in ("tokenizers", "transformers")],
     )
     with entry("tokens", key) as (folder, partial):
         if not _is_whole(folder):
             _write(Reading(files, template, settings), partial)
             publish(partial, folder)
-        account = Account(**json.loads((folder / "facts.json").read_text())["account"])
+        facts = json.loads((folder / "facts.json").read_text())
+        account = Account(**facts["account"])
         tokens, records = _mapped(folder / "tokens", np.uint32), _mapped(folder / "records", RECORD)
-        return Store(files, tokens, records, account, encoder.bos, lease(folder))
+        return Store(files, tokens, facts["tokens_digest"], records, account, encoder.bos, lease(folder))
+
+
+@cache
+def _code_digest(package: Path) -> str:
+    """Covers the whole package, so that it does not matter which of its modules take part in reading."""
+    return digest([file_digest(path) for path in sorted(package.rglob("*.py"))])
 
 
 def _write(reading: Reading, folder: Path) -> None:
+    tokens_hash = hashlib.sha256()
     with (folder / "tokens").open("wb") as tokens_file, (folder / "records").open("wb") as records_file:
         for tokens, records in encoded(reading):
             tokens_file.write(tokens.tobytes())
+            tokens_hash.update(tokens.astype("<u4", copy=False).data)
             records_file.write(records.tobytes())
         for stream in (tokens_file, records_file):
             stream.flush()
@@ -64,7 +76,8 @@ def _write(reading: Reading, folder: Path) -> None:
     for file in reading.files:
         if not file.is_remote and file_digest(file.fetch()) != file.digest:
             raise UserError(f"{file.name} changed while it was being read. Run this again once it is complete.")
-    (folder / "facts.json").write_text(json.dumps({"account": asdict(reading.account), "bytes": _sizes(folder)}))
+    facts = {"account": asdict(reading.account), "bytes": _sizes(folder), "tokens_digest": tokens_hash.hexdigest()}
+    (folder / "facts.json").write_text(json.dumps(facts))
 
 
 def _is_whole(folder: Path) -> bool:

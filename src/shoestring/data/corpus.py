@@ -1,5 +1,6 @@
 """All of a run's data: its sources tokenized, cut to rows and split."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -40,6 +41,23 @@ class Corpus:
     @property
     def train_tokens(self) -> int:
         return sum(int(examples["length"].sum()) for examples in self._training())
+
+    @property
+    def tokens_digest(self) -> str:
+        """A hash of the examples' tokens and masks, their order, and the split that each is in.
+
+        It does not depend on paths or on the layout of the cache, so runs can record it and compare it later.
+        """
+        summed = hashlib.sha256()
+        for part in self.parts:
+            summed.update(digest(part.store.tokens_digest, part.store.bos, len(part.examples)).encode())
+            for field in ("start", "length", "context", "bos"):
+                summed.update(part.examples[field].astype("<i8").data)
+            for split in ("train", "eval", "test"):
+                summed.update(np.packbits(part.chosen[split]).data)
+        if self.order is not None:
+            summed.update(self.order.astype("<i8").data)
+        return summed.hexdigest()
 
     @property
     def stop_token_ids(self) -> list[int]:
