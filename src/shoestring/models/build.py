@@ -3,7 +3,13 @@
 import copy
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from shoestring.models.attention import choose_attention
 from shoestring.models.chunked import ChunkedForCausalLM
@@ -12,8 +18,22 @@ from shoestring.models.source import has_own_code
 _EMBEDDING_ROW_MULTIPLE = 64  # matrix products are slow on odd sizes
 
 
+def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[AutoModelForImageTextToText]:
+    """The Auto class that builds the whole of a checkpoint with this config.
+
+    For many multimodal configs `AutoModelForCausalLM` builds nothing, or the text model alone under other tensor
+    names. The result of a run would then lack its base's vision tower.
+    """
+    if has_own_code(config):
+        offered = getattr(config, "auto_map", {})
+        is_multimodal = "AutoModelForImageTextToText" in offered and "AutoModelForCausalLM" not in offered
+    else:
+        is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+
+
 def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    model = AutoModelForCausalLM.from_config(for_training(config), dtype=dtype, trust_remote_code=has_own_code(config))
+    model = auto_class(config).from_config(for_training(config), dtype=dtype, trust_remote_code=has_own_code(config))
     choose_attention(model)
     return model
 
