@@ -47,7 +47,15 @@ class _Ending(NamedTuple):
 
 
 class Template:
-    def __init__(self, tokenizer: Any, encoder: Encoder, choice: str | None = None, day: date | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        encoder: Encoder,
+        choice: str | None = None,
+        day: date | None = None,
+        row_tokens: int = 8192,
+    ) -> None:
+        self.max_tokens = max(row_tokens, 8192)
         self.tokenizer, self.encoder = tokenizer, encoder
         if choice is None and not tokenizer.chat_template:
             choice = "headings"  # a base model knows EOS, but was never trained on ChatML's tokens
@@ -75,6 +83,11 @@ class Template:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise BadRecord(f"the chat template refuses this conversation: {str(error)[:200].rstrip('.')}.") from None
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The tokens that end a reply or a tool call."""
+        return self.encoder.ids(self._ending.closer)[-1:] if self._ending.is_token else []
 
     def fit(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         """The conversation with what this template would drop or refuse written into its turns, and what that was."""

@@ -1,4 +1,8 @@
-"""OpenAI and ShareGPT turns, brought to the one form that chat templates take."""
+"""OpenAI, Anthropic and ShareGPT turns, brought to the one form that chat templates take.
+
+A message has a `role` and a `content` that is text. A reply may also have `reasoning_content`, `tool_calls` and a
+`weight` other than 1, and a tool's result may have a `name` and a `tool_call_id`.
+"""
 
 import json
 from typing import Any
@@ -6,7 +10,17 @@ from typing import Any
 from shoestring.data.records import BadRecord, Message
 
 MAX_MESSAGES = 2000
-REASONING_KEYS = ("reasoning_content", "thinking")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Other trainers' ways to say whether a turn is learned. The first kind says yes with true or 1, the second says no.
+_LOSS_KEYS = ("loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
+_LEARN_KEYS = ("weight", "train", "training", "trainable", *_LOSS_KEYS)
+_SKIP_KEYS = ("masked", "ignore_loss")
+MARK_KEYS = (*_LEARN_KEYS, *_SKIP_KEYS)
+_WORDS_AS_NUMBERS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "refusal")
+_REASONING_PARTS = ("thinking", "think", "reasoning", "reasoning_text")
+_CALL_PARTS = ("tool_use", "tool_call", "function_call")
 _ROLE_NAMES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -43,8 +57,29 @@ def read_messages(turns: Any) -> list[Message]:
         raise BadRecord('a conversation must be a list of turns such as {"role": "user", "content": "Hello"}.')
     if len(turns) > MAX_MESSAGES:
         raise BadRecord(f"the conversation has {len(turns):,} turns, over the limit of {MAX_MESSAGES:,}. Split it.")
-    # Tables give every turn every key, as null where it had none.
-    return [_message({key.strip().lower(): value for key, value in turn.items()}) for turn in turns]
+    messages = []
+    for turn in turns:
+        messages += _messages({key.strip().lower(): value for key, value in turn.items()})
+    return messages
+
+
+def content_text(value: Any, name: str) -> str:
+    """Text that may be given as a list of parts, as a system prompt or a tool's result often is."""
+    if not isinstance(value, list | dict):
+        return as_text(value, name)
+    texts = []
+    for part in _as_list(value):
+        if _kind(part) not in _TEXT_PARTS:
+            raise BadRecord(f"{name} has a part that is not text ({_kind(part)[:40]}). Only text can be learned.")
+        texts.append(_part_text(part))
+    return "".join(texts)
+
+
+def is_reply(message: Message) -> bool:
+    """Whether this turn is one to learn."""
+    if message["role"] != "assistant" or message.get("weight") == 0:
+        return False
+    return bool(message["content"].strip()) or "tool_calls" in message
 
 
 def role_of(speaker: Any) -> str | None:
@@ -61,40 +96,124 @@ def read_tools(tools: Any) -> list[Any]:
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools or []]
 
 
-def _message(turn: dict[str, Any]) -> Message:
+def _messages(turn: dict[str, Any]) -> list[Message]:
+    """The turn's message, after one for each tool result among its parts."""
     speaker = str(turn.get("role") or turn.get("from") or "").strip()
-    if not (role := role_of(speaker)):
+    role = role_of(speaker)
+    if not role:
         raise BadRecord(unknown_role(speaker))
-    key = next((key for key in ("content", "value", "text") if turn.get(key) is not None), "content")
-    content = _content(turn.get(key))
-    calls = turn.get("tool_calls") or turn.get("function_call")
+    if len(turn) == 2 and isinstance(turn.get("content"), str) and speaker == role:
+        return [{"role": role, "content": turn["content"]}]  # Most turns have nothing else to look for.
+
+    # Tables give every turn every key, as null where it had none.
+    key = next((key for key in _CONTENT_KEYS if turn.get(key) is not None), "content")
+    calls = _as_list(turn.get("tool_calls") or turn.get("function_call") or [])
     if key not in turn and not calls:
         raise BadRecord(f"a turn of {speaker} has no content. Its keys are: {', '.join(turn)[:200]}.")
+    content = turn.get(key)
+    if role == "tool" and _is_structured(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    parts = _as_list(content) if isinstance(content, list | dict) else [as_text(content, "content")]
+
+    texts, results = [], []
+    thoughts = [content_text(turn[key], key) for key in REASONING_KEYS if turn.get(key)]
+    for part in parts:
+        kind = _kind(part)
+        if kind in _REASONING_PARTS:
+            thoughts.append(_part_text(part))
+        elif kind in _CALL_PARTS:
+            calls = [*calls, part]
+        elif kind == "tool_result":
+            results.append(_result(part))
+        else:
+            texts.append(content_text([part], "a turn"))
+
+    message: Message = {"role": role, "content": "".join(texts)}
     if speaker.lower() == "function_call":
-        content, calls = "", _parsed(content)
-    message: Message = {"role": role, "content": content}
+        calls = _as_list(_parsed(message["content"]))
+        message["content"] = ""
     if calls:
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    message |= {key: as_text(turn[key], key) for key in ("name", "tool_call_id", *REASONING_KEYS) if turn.get(key)}
-    if turn.get("weight") in (0, "0"):
-        message["weight"] = 0
+        message["tool_calls"] = [_call(call) for call in calls]
+    # Some servers log the same reasoning under two keys.
+    reasoning = "\n\n".join(dict.fromkeys(thought for thought in thoughts if thought.strip()))
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if role != "assistant" and (calls or reasoning):
+        raise BadRecord(f"a turn of {speaker} has reasoning or tool calls, which only a reply can have.")
+    message |= {key: as_text(turn[key], key) for key in ("name", "tool_call_id") if turn.get(key)}
+    weight = _reply_weight(turn, parts) if role == "assistant" else 1
+    if weight != 1:
+        message["weight"] = weight
+    return results if results and not texts and role != "assistant" else [*results, message]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _kind(part: Any) -> str:
+    """A part's type. Gemini and Bedrock give none, and name the kind by the part's key."""
+    if not isinstance(part, dict):
+        return "text" if isinstance(part, str) else type(part).__name__
+    if part.get("type"):
+        return str(part["type"])
+    if part.get("text") is not None:
+        return "thinking" if part.get("thought") else "text"
+    return ", ".join(key for key, value in part.items() if value is not None)
+
+
+def _is_structured(result: Any) -> bool:
+    """Whether a tool's result is its own JSON value, not text or a list of a message's parts."""
+    if not isinstance(result, list | dict):
+        return False
+    part_kinds = (*_TEXT_PARTS, "tool_result", "image", "image_url")
+    return not any(isinstance(part, dict) and _kind(part) in part_kinds for part in _as_list(result))
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    for key in (_kind(part), "text", "value", "content", "summary"):
+        if part.get(key) is not None:
+            return content_text(part[key], "a turn")
+    raise BadRecord(f"a part of a turn has no text. Its keys are: {', '.join(part)[:200]}.")
+
+
+def _result(part: dict[str, Any]) -> Message:
+    message = {"role": "tool", "content": content_text(part.get("content"), "a tool's result")}
+    if part.get("tool_use_id"):
+        message["tool_call_id"] = as_text(part["tool_use_id"], "tool_use_id")
     return message
 
 
-def _content(content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(content, "content")
-    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadRecord("a turn has a part that is not text, such as an image. Only text can be learned.")
-    return "".join(texts)  # type: ignore[arg-type]
+def _reply_weight(turn: dict[str, Any], parts: list[Any]) -> float:
+    weight = _weight(turn)
+    are_learned = {_weight(part) > 0 if isinstance(part, dict) else True for part in parts}
+    if weight and (len(are_learned) > 1 or turn.get("train_detail")):
+        raise BadRecord("only a part of a reply is marked to be learned. Mark the whole reply, or remove the marks.")
+    return 0 if are_learned == {False} else weight
+
+
+def _weight(marked: dict[str, Any]) -> float:
+    """How much of a turn or a part is learned, by the strictest of its marks."""
+    weights = []
+    for key in MARK_KEYS:
+        word = str(marked.get(key, "")).strip().lower()
+        if word in ("", "none", "nan"):
+            continue
+        try:
+            number = float(_WORDS_AS_NUMBERS.get(word, word))
+        except ValueError:
+            raise BadRecord(f"a reply's {key} must be true, false or a number, not {marked[key]!r:.60}.") from None
+        weights.append(float(not number) if key in _SKIP_KEYS else max(number, 0))
+    return min(weights, default=1)
 
 
 def _call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord('a tool call must look like {"name": "search", "arguments": {...}}.')
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    arguments = next((function[key] for key in ("arguments", "parameters", "input", "args") if function.get(key)), {})
     function = {"name": function["name"], "arguments": _parsed(arguments) if isinstance(arguments, str) else arguments}
     return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
 

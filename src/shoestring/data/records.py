@@ -41,6 +41,11 @@ class Account:
     events: dict[str, tuple[int, Place]] = field(default_factory=dict)  # how often, and where first
     stop_token_ids: list[int] = field(default_factory=list)
     used_columns: bool = False
+    used_flags: list[str] = field(default_factory=list)  # the settings that changed how something was read
+
+    def use(self, flag: str) -> None:
+        if flag not in self.used_flags:
+            self.used_flags.append(flag)
 
     def describe(self, how: str) -> None:
         if how not in self.read_as and len(self.read_as) < 12:
