@@ -66,12 +66,13 @@ def is_in_a_block(name: str) -> bool:
 
 
 def deferred(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: _Deferred(tensor.like, tensor.read)
-        if is_in_a_block(name) and isinstance(tensor, Stored) and tensor.like is not None
-        else tensor
-        for name, tensor in tensors.items()
-    }
+    """The same tensors, with the blocks' floats replaced by ones that are not read while the model loads."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        like = tensor.like if isinstance(tensor, Stored) else None
+        if is_in_a_block(name) and like is not None and like.is_floating_point():
+            result[name] = _Deferred(like, tensor.read)
+    return result
 
 
 def take_readers(model: nn.Module) -> dict[nn.Parameter, Reader]:

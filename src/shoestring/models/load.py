@@ -1,7 +1,6 @@
 """Loading a model's weights from its files, a tensor at a time."""
 
 import json
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,12 +20,29 @@ from shoestring.models.deferring import Reader, Stored, Unread, deferred, take_r
 from shoestring.models.failures import loading, no_progress_bars
 from shoestring.models.formats.files import load_torch_file
 from shoestring.models.h3 import published
+from shoestring.models.matching import refuse_integer_weights, refuse_mismatch, some_of, unused_names
+from shoestring.models.quantized import dequantized, read_quantization
 from shoestring.models.random_start import DrawingInParallel
+from shoestring.models.routing import Routing
 from shoestring.models.source import Source
+from shoestring.terminal import note
 
 _WEIGHT_FILES = [f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 _LFS_POINTER = b"version https://git-lfs"  # what a clone holds where Git LFS is not installed
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}  # as safetensors names them
+_SAFETENSORS_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+}
 
 Readers = dict[nn.Parameter, Reader]
 
@@ -49,6 +65,8 @@ def load_model(
         grow_embeddings(model, vocabulary)
         if source.home and (path := hub.fetch_optional(source.home, source.revision, "generation_config.json")):
             model.generation_config = GenerationConfig.from_pretrained(path.parent)
+    if source.settings.router_loss and not Routing(model, source.settings.router_loss).weight:
+        note(f"--router-loss changes nothing, since transformers has no balancing loss for {source.name}.")
     if unread is not None:
         unread |= {name: readers[weight] for name, weight in model.named_parameters() if weight in readers}
     return model
@@ -60,13 +78,27 @@ def streams(source: Source) -> bool:
     return not is_whole and (source.guide is None or streams(source.guide))
 
 
+def unused_tensors(source: Source, dtype: torch.dtype) -> dict[str, Stored]:
+    """The checkpoint's weights that the model has no place for, such as its multi-token prediction layers.
+
+    They keep their published names, and quantized ones are given as `dtype`. Only the files' headers are read.
+    """
+    if source.settings.from_scratch or source.guide or source.files or source.h3_file:
+        return {}
+    with loading("weights of", source.name):
+        blank = skeleton(source.config)
+        tensors = _tensors(source, blank, dtype)
+    return {name: tensors[name] for name in unused_names(blank, tensors)}
+
+
 def _pretrained(source: Source, dtype: torch.dtype, defer: bool) -> tuple[PreTrainedModel, Readers]:
     if source.guide:
         halves = source.guide, replace(source, config=source.config.small, guide=None)
         (large, large_readers), (small, small_readers) = (_pretrained(half, dtype, defer) for half in halves)
         return ChunkedForCausalLM(for_training(source.config), large, small), large_readers | small_readers
     blank = skeleton(source.config)
-    tensors = _tensors(source, blank)
+    tensors = _tensors(source, blank, dtype)
+    refuse_integer_weights(source.name, blank, tensors)
     # Given a folder, transformers maps its files, and every page then counts as a second copy until the last is read.
     try:
         with no_progress_bars():
@@ -83,41 +115,23 @@ def _pretrained(source: Source, dtype: torch.dtype, defer: bool) -> tuple[PreTra
         if not defer:
             raise
         return _pretrained(source, dtype, defer=False)  # this family's loading looks at the values
-    _refuse_mismatch(source, model, blank, report)
+    refuse_mismatch(source.name, model, blank, report, has_own_config=not (source.files or source.h3_file))
+    if unused := unused_names(blank, tensors):
+        note(f"{source.name} has tensors that transformers neither runs nor trains: {some_of(unused)}.")
     choose_attention(model)
     return model, take_readers(model)
 
 
-def _refuse_mismatch(source: Source, model: PreTrainedModel, blank: PreTrainedModel, report: dict[str, Any]) -> None:
-    known = dict(blank.named_parameters()).keys()
-    unfilled = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
-    if unfilled:
-        raise UserError(
-            f"The weights of {source.name} do not match its config: {len(unfilled)} tensors, such as {unfilled[0]}, "
-            "are missing or have another shape. For random weights, add --from-scratch."
-        )
-    # transformers unties them in silence, and the head would then belong to no stage and never train.
-    if untied := dict(model.named_parameters()).keys() - known:
-        raise UserError(
-            f"The config of {source.name} ties {min(untied)} to the embeddings, but their values differ. "
-            'Set "tie_word_embeddings": false in its config.json.'
-        )
-    # These come without a config, so what is left over shows that the one in use is another model's.
-    if (source.files or source.h3_file) and (unused := sorted(report["unexpected_keys"])):
-        raise UserError(f"{source.name} holds {len(unused)} tensors that its config has no place for: {unused[0]}.")
-    # Some models are published with one more block, for predicting further ahead.
-    parts = (re.split(r"\.(\d+)\.", name, maxsplit=1) for name in report["unexpected_keys"])
-    extra = {part[1] for part in parts if len(part) == 3 and f"{part[0]}.0.{part[2]}" in known}
-    if len(extra) > (not source.settings.architecture):
-        raise UserError(f"The weights of {source.name} do not match its config: they have {len(extra)} more blocks.")
-
-
-def _tensors(source: Source, blank: PreTrainedModel) -> dict[str, Any]:
+def _tensors(source: Source, blank: PreTrainedModel, dtype: torch.dtype) -> dict[str, Any]:
     if source.files:
         return formats.read(source.files, blank)
     if file := source.h3_file:
         return published.read(Path(file) if Path(source.name).exists() else _required(source, file))
-    return {name: tensor for path in _weight_files(source) for name, tensor in _open_lazily(path).items()}
+    quantization = read_quantization(source.name, source.revision)
+    tensors: dict[str, Stored] = {}
+    for path in _weight_files(source):
+        tensors |= _open_lazily(path)
+    return dequantized(tensors, quantization, dtype, source.name)
 
 
 def _weight_files(source: Source) -> list[Path]:
@@ -137,10 +151,11 @@ def _required(source: Source, file: str) -> Path:
 
 
 def open_safetensors(path: Path) -> dict[str, Stored]:
-    file, tensors = safe_open(path, framework="pt", backend="pread"), {}
+    file = safe_open(path, framework="pt", backend="pread")
+    tensors = {}
     for name in file.keys():  # noqa: SIM118 (not a dict)
         header = file.get_slice(name)  # reading through it is several times slower than `get_tensor`
-        dtype = _FLOATS.get(header.get_dtype())
+        dtype = _SAFETENSORS_DTYPES.get(header.get_dtype())
         like = torch.empty(header.get_shape(), dtype=dtype, device="meta") if dtype else None
         tensors[name] = Stored(partial(file.get_tensor, name), like)
     return tensors

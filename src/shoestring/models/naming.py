@@ -1,7 +1,7 @@
-"""From the weights that a model computes with to the tensors that its family's checkpoints hold."""
+"""Between the weights that a model computes with and the tensors that its family's checkpoints hold."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -19,3 +19,22 @@ def blank_like(model: PreTrainedModel) -> PreTrainedModel:
 def as_published(blank: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """GPT-NeoX's head has another name there, and a mixture has a tensor for each expert."""
     return revert_weight_names(blank, dict(tensors))
+
+
+def destinations(blank: PreTrainedModel, published_names: Iterable[str]) -> dict[str, str]:
+    """For each published tensor that transformers would load, the name of a weight or buffer that it goes into."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    rules = get_model_conversion_mapping(blank)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    places = blank.state_dict()
+    found = {}
+    for name in published_names:
+        renamed, _ = rename_source_key(name, renamings, converters, blank.base_model_prefix, places)
+        if renamed in places:
+            found[name] = renamed
+        elif name in places:
+            found[name] = name
+    return found

@@ -15,13 +15,12 @@ from shoestring.errors import UserError
 from shoestring.models.deferring import Stored
 from shoestring.models.formats.files import Files, LazyFile
 from shoestring.models.layout import block_modules, find_blocks
+from shoestring.models.matching import is_stored_buffer
 from shoestring.models.naming import as_published
 
 Format = Literal["split", "layers"]
 _INDEX, _EMBEDDINGS, _HEAD = "m.pt", "pytorch_embs.pt", "pytorch_lm_head.pt"
 _OLD_GPTJ_NAMES = {"attn.attention.": "attn.", "mlp.c_fc.": "mlp.fc_in.", "mlp.c_proj.": "mlp.fc_out."}
-# Masks and rotary tables, which older releases of transformers saved.
-_BUFFER = re.compile(r"(attn|attention)\.(bias|masked_bias|scale_attn|sin|cos)$|\.inv_freq$")
 _ENTERS = re.compile(r"wte|wpe|embed(?!_out)|project_in")
 
 
@@ -47,7 +46,7 @@ def read(files: Files, blank: PreTrainedModel) -> dict[str, Stored]:
                 tensors[key if key in known else prefix + key] = Stored(partial(file.take, key))
     for old, new in _OLD_GPTJ_NAMES.items() if blank.config.model_type == "gptj" else ():
         tensors = {key.replace(old, new): tensor for key, tensor in tensors.items()}
-    return {key: tensor for key, tensor in tensors.items() if key in known or not _BUFFER.search(key)}
+    return {key: tensor for key, tensor in tensors.items() if key in known or not is_stored_buffer(key)}
 
 
 def write(folder: Path, form: Format, blank: PreTrainedModel, tensors: Mapping[str, Tensor]) -> None:
