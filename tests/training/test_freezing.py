@@ -77,7 +77,7 @@ def test_a_chunked_models_embeddings_and_projection_always_train(wide):
 
 def test_the_plan_counts_what_freezing_saves(gptj):
     full, static, blocks = (
-        shoestring.plan(gptj, gpu_memory="23GiB", freeze=kind) for kind in ("none", "static", "blocks")
+        shoestring.plan(gptj, gpu_memory="23GiB", freeze=kind, compile="off") for kind in ("none", "static", "blocks")
     )
     assert static.work.checkpoint_bytes - static.work.weight_bytes < 0.4 * (
         full.work.checkpoint_bytes - full.work.weight_bytes
@@ -107,4 +107,5 @@ def test_new_draws_compile_nothing_new(wide, tmp_path, monkeypatch, freeze):
     data = write_pairs(tmp_path / "full.jsonl", [("?" * count, "!" * (42 - count)) for count in range(1, 5)])
     train(wide, data, tmp_path / "run", freeze=freeze, freeze_every=1, steps=12, compile="on", device="cpu")
     torch.compiler.reset()
-    assert 3 <= len(graphs) <= 5  # the loss, the update for each type of gradient, a block that trains and a frozen one
+    # The loss and the update for each type of gradient. Whole blocks add one graph that trains and one that is frozen.
+    assert len(graphs) in {"random": (2, 3), "blocks": (4, 5)}[freeze]

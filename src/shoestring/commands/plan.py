@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from shoestring.config import Config, Name
@@ -9,12 +10,12 @@ from shoestring.models.probe import examine
 from shoestring.models.source import Source, find_model
 from shoestring.planning.forecast import Forecast
 from shoestring.planning.hardware import Hardware, detect
-from shoestring.planning.team import Team, local_workers
+from shoestring.planning.team import Team, gpu_shortage, local_workers
 from shoestring.run.cadence import most_checkpoints
-from shoestring.run.disk_room import disk_shortage, further_checkpoints
+from shoestring.run.disk_room import disk_shortage, further_checkpoints, run_folder_bytes
 from shoestring.run.setup import make_forecast, set_up
 from shoestring.run_folder import RunFolder
-from shoestring.terminal import note, show
+from shoestring.terminal import note, show, size
 
 # Stand-ins for what the data would decide.
 _SEQ_LEN, _BATCH_TOKENS, _STEPS = 2048, 16384, 1000
@@ -23,18 +24,37 @@ _SEQ_LEN, _BATCH_TOKENS, _STEPS = 2048, 16384, 1000
 def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Forecast:
     """From the model's config alone or, given `data`, exactly as `train` would plan it."""
     config = Config.load(model=model, data=data, **settings)
-    source, workers = find_model(config.job.model, config.model), local_workers(config)
-    hardware = detect(config.placement, hypothetical=True, local_size=workers, out=config.job.out)
+    source = find_model(config.job.model, config.model)
+    workers = local_workers(config)
+    # A run of one worker would be a process like this one. Several would start beside it, and have yet to take RAM.
+    running_workers = 1 if workers == 1 else 0
+    hardware = detect(config.placement, hypothetical=True, local_size=running_workers, out=config.job.out)
     team = Team.of(config, workers, workers)
     if config.job.data:
         setup = set_up(config, source, hardware, team)
-        forecast, checkpoints = setup.forecast, further_checkpoints(setup, setup.forecast.work.steps)
+        note("\n".join(setup.corpus.summary()))
+        forecast = setup.forecast
+        checkpoints = further_checkpoints(setup, forecast.work.steps)
     else:
         forecast = _forecast_without_data(config, source, hardware, team)
         checkpoints = most_checkpoints(config.saving, evaluates=config.data.holdout != 0)
-    if shortage := disk_shortage(forecast, config, RunFolder(config.job.out or ".").path, checkpoints):
-        note(shortage)
-    return forecast
+    return replace(
+        forecast,
+        shortages=_shortages(forecast, config, checkpoints),
+        run_folder_bytes=run_folder_bytes(forecast, config, checkpoints),
+    )
+
+
+def _shortages(forecast: Forecast, config: Config, checkpoints: int) -> tuple[str, ...]:
+    """What `train` would refuse, besides memory. A plan for another machine is not held to what this one has."""
+    shortages = []
+    workers = forecast.work.team.local_size
+    if workers > 1 and config.placement.gpu_memory is None:
+        shortages.append(gpu_shortage(config, workers))
+    if forecast.hardware.present or config.job.out:
+        folder = RunFolder(config.job.out or ".").path
+        shortages.append(disk_shortage(forecast, config, folder, checkpoints))
+    return tuple(shortage for shortage in shortages if shortage)
 
 
 def _forecast_without_data(config: Config, source: Source, hardware: Hardware, team: Team) -> Forecast:
@@ -56,5 +76,11 @@ def _forecast_without_data(config: Config, source: Source, hardware: Hardware, t
 def display(forecast: Forecast, as_json: bool) -> None:
     if as_json:
         show(json.dumps(forecast.as_json()))
+        return
+    show("\n".join(forecast.lines()))
+    if not forecast.fits:
+        show(forecast.refusal())
+    elif forecast.hardware.present:
+        show("It fits.")
     else:
-        show("\n".join([*forecast.lines(), "It fits." if forecast.fits else forecast.refusal()]))
+        show(f"It fits. That machine also needs {size(forecast.run_folder_bytes)} of disk for the run folder.")

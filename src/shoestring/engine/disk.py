@@ -25,7 +25,8 @@ class Disk:
         self._bus, self._folder, self._end = bus, folder, 0
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115 (it lives as long as this object)
         weakref.finalize(self, self._file.close)
-        self._thread = ThreadPoolExecutor(1)  # one, so that a read never overtakes the write before it
+        # There is one thread, so that a read never overtakes the write before it.
+        self._thread = ThreadPoolExecutor(1, initializer=bus.enter_thread)
         self._staging = bus.host_buffer(DISK_STAGING_BYTES) if bus.device.type == "cuda" else None
 
     def shelf(self, count_bytes: int) -> "DiskShelf":

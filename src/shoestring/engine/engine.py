@@ -24,6 +24,7 @@ from shoestring.engine.kernels import Kernels
 from shoestring.engine.parking import Bus
 from shoestring.engine.passes import Passes, Sums, Wave
 from shoestring.engine.updater import Step, Updater
+from shoestring.models.attention import adapt_attention
 from shoestring.models.stack import Stack
 from shoestring.optim.formats import derive_seed
 from shoestring.optim.freezing import Freezer
@@ -59,6 +60,7 @@ class Engine:
         rule, fixed = (learner.rule, learner.freezer.never_trained) if learner else (None, frozenset[str]())
         bus, self._kernels = Bus(self.device), Kernels(plan, rule.label_smoothing if rule else 0)
         stack.place(self.device, plan.attention, plan.fp8)  # first, so that what is saved is the buffers in use
+        adapt_attention(stack.model, plan.flex_tile, plan.repeats_kv)
         self.holdings = Holdings(stack, plan, crew, bus, rule, fixed, disk_folder)
         self._passes = Passes(stack, plan, crew, self.holdings, bus, self._kernels)
         self.exchange: Exchange | None = None

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import psutil
 
-from shoestring.planning.plan import Device
+from shoestring.device import Device
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 # Any change stops malloc from adjusting the thresholds itself. These are where it would have ended.

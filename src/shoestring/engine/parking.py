@@ -4,16 +4,15 @@ Device memory is taken and freed on the compute stream alone, and events order e
 not depend on how far Python runs ahead. On a CPU the same moves are plain copies.
 """
 
-import mmap
-import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 from torch.profiler import record_function
+
+from shoestring.device import PinnedMemory
 
 
 class Event(Protocol):
@@ -24,6 +23,7 @@ class Event(Protocol):
 class Bus:
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._pinned_memory = PinnedMemory(device)
         self._streams = (
             {way: torch.cuda.Stream(device) for way in ("up", "down", "disk")} if device.type == "cuda" else None
         )
@@ -32,15 +32,12 @@ class Bus:
         """Zeroed bytes that the device can copy to and from while it computes."""
         if self._streams is None:
             return torch.zeros(count_bytes, dtype=torch.uint8)
-        # `pin_memory=True` would round the size up to a power of two, and pins six times slower than huge pages do.
-        private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-        pages = mmap.mmap(-1, count_bytes, **private)
-        with suppress(AttributeError, OSError):  # only Linux has them, and not every kernel
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        buffer = torch.frombuffer(pages, dtype=torch.uint8).zero_()
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), count_bytes, 0))
-        weakref.finalize(buffer, _unpin, self.device, buffer.data_ptr(), pages).atexit = False
-        return buffer
+        return self._pinned_memory.buffer(count_bytes)
+
+    def enter_thread(self) -> None:
+        """A new thread starts on GPU 0, and would open a context there, in another worker's memory."""
+        if self._streams is not None:
+            torch.cuda.set_device(self.device)
 
     def copy(self, target: Tensor, source: Tensor, way: Literal["up", "down"]) -> Event | None:
         """Starts once the compute queued so far is done."""
@@ -103,11 +100,6 @@ class HostShelf:
 
     def contents(self) -> Tensor:
         return self.buffer
-
-
-def _unpin(device: torch.device, address: int, _pages_kept_alive: mmap.mmap) -> None:
-    torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def alias(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -128,15 +128,13 @@ class Passes:
             if hidden is None:
                 return self._stack.enter(micro)
             training = torch.is_grad_enabled()
-            # Every width, and every pattern of frozen weights, would be one more graph to compile.
-            planned = (
-                training and micro.ids.shape[1] == self._plan.seq_len and 2 * len(micro.ids) > self._plan.micro_rows
-            )
-            uniform = len({self._stack.weights[name].requires_grad for name in self._stages[depth].reads}) < 2
+            # Every shape would be one more graph to compile. So a micro-batch that is much narrower or shorter than
+            # planned runs uncompiled, and even so takes less memory than a full one.
+            has_planned_width = micro.ids.shape[1] == self._plan.seq_len
+            has_most_rows = 2 * len(micro.ids) > self._plan.micro_rows
+            run = self._kernels.block if training and has_planned_width and has_most_rows else run_block
             recompute = training and depth - 1 - self._holdings.first_block < self._plan.recomputed_blocks
-            return self._stack.block(
-                depth - 1, hidden, micro, recompute, self._kernels.block if planned and uniform else run_block
-            )
+            return self._stack.block(depth - 1, hidden, micro, recompute, run)
 
     def _add_side_losses(self, wave: Wave, scale: float, sums: Sums) -> None:
         """Such a loss, like the routers', may span every block: its gradient for each is worked out ahead."""

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
 
-from torch import Tensor
-from transformers import AttentionInterface, PreTrainedModel
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from shoestring import internals
 from shoestring.models import documents
@@ -16,6 +16,10 @@ from shoestring.models.chunked import ChunkedForCausalLM
 Attention = Literal["own", "flex", "documents"]
 _FLEX, _FUNCTIONS = "flex_attention", AttentionInterface()
 _NARROWEST_FLEX_HEAD = 16
+FLEX_TILES = (32, 16)  # for heads too wide for torch's own tiles, from the fastest
+_TILED_FLEX = {tile: f"shoestring_flex_attention_{tile}" for tile in FLEX_TILES}
+_REPEATED_KV = "shoestring_repeated_kv"
+_UNGROUPED = nn.Module()  # it stands for an attention module whose keys and values need no repeating
 
 
 def choose_attention(model: PreTrainedModel) -> None:
@@ -40,8 +44,21 @@ def can_flex(model: PreTrainedModel) -> bool:
     """Whether `flex_attention`, which skips the parts of a packed row that are masked, can serve this model."""
     if not (_takes_any_attention(model) and (internals.supports_flex(model) or _is_routed_gptj(model))):
         return False
-    text = model.config.get_text_config()
-    return (getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads) >= _NARROWEST_FLEX_HEAD
+    return min(_head_sizes(model), default=0) >= _NARROWEST_FLEX_HEAD
+
+
+def widest_head(model: PreTrainedModel) -> int:
+    """The size of the widest attention head, or 0 if there is none. Gemma 4's differ from layer to layer."""
+    return max(_head_sizes(model), default=0)
+
+
+def _head_sizes(model: PreTrainedModel) -> list[int]:
+    decoder = model if isinstance(model, ChunkedForCausalLM) else model.get_decoder()
+    sizes = []
+    for module in decoder.modules():
+        if "Attention" in type(module).__name__:
+            sizes += [getattr(module, name, None) for name in ("head_dim", "head_size", "qk_head_dim", "v_head_dim")]
+    return [size for size in sizes if isinstance(size, int)]
 
 
 def can_split_documents(model: PreTrainedModel) -> bool:
@@ -59,11 +76,20 @@ def use_attention(model: PreTrainedModel, attention: Attention) -> None:
         _switch(model, _FLEX if attention == "flex" else documents.NAME)
 
 
+def adapt_attention(model: PreTrainedModel, flex_tile: int, repeats_kv: bool) -> None:
+    """Suits the attention that is in use to the device. What it computes stays the same."""
+    if flex_tile:
+        _switch(model, _TILED_FLEX[flex_tile])
+    elif repeats_kv:
+        _switch(model, _REPEATED_KV)
+
+
 @contextmanager
 def without_flex(model: PreTrainedModel) -> Iterator[None]:
     with ExitStack() as undo:
-        if _name(model) == _FLEX:
-            undo.callback(_switch, model, _FLEX)
+        name = _name(model)
+        if name == _FLEX or name in _TILED_FLEX.values():
+            undo.callback(_switch, model, name)
             _switch(model, "sdpa")
         yield
 
@@ -105,3 +131,44 @@ def _gptj_attention(
     dropout = module.attn_dropout.p if module.training else 0.0
     output, _ = _FUNCTIONS[name](module, query.to(value.dtype), key.to(value.dtype), value, mask, dropout=dropout)
     return output.transpose(1, 2), None
+
+
+def _tiled_flex_attention(tile: int, module: nn.Module, *tensors: Any, **options: Any) -> Any:
+    """Smaller tiles and fewer stages of prefetching take less of the GPU's shared memory."""
+    options["kernel_options"] = {
+        "fwd_BLOCK_M": tile,
+        "fwd_BLOCK_N": tile,
+        "fwd_num_stages": 2,
+        "bwd_BLOCK_M1": tile,
+        "bwd_BLOCK_N1": tile,
+        "bwd_BLOCK_M2": tile,
+        "bwd_BLOCK_N2": tile,
+        "bwd_num_stages": 1,
+        "num_warps": 4,
+        # A short row would go to the kernel for decoding, which needs all its queries in one tile.
+        "FORCE_USE_FLEX_ATTENTION": True,
+    }
+    return _FUNCTIONS[_FLEX](module, *tensors, **options)
+
+
+def _repeated_kv_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> Any:
+    """SDPA with a key and a value for each query head, which its memory-efficient kernel needs.
+
+    `query` is (rows, heads, tokens, head size). `key` and `value` may have fewer heads.
+    """
+    group_size = query.shape[1] // key.shape[1]
+    if group_size > 1:
+        key = key.repeat_interleave(group_size, dim=1)
+        value = value.repeat_interleave(group_size, dim=1)
+    if options.get("is_causal") is None:
+        options["is_causal"] = getattr(module, "is_causal", True)
+    return _FUNCTIONS["sdpa"](_UNGROUPED, query, key, value, attention_mask, **options)
+
+
+AttentionInterface.register(_REPEATED_KV, _repeated_kv_attention)
+AttentionMaskInterface.register(_REPEATED_KV, AttentionMaskInterface()["sdpa"])
+for _tile, _tiled_name in _TILED_FLEX.items():
+    AttentionInterface.register(_tiled_name, partial(_tiled_flex_attention, _tile))
+    AttentionMaskInterface.register(_tiled_name, AttentionMaskInterface()[_FLEX])

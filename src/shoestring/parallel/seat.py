@@ -1,6 +1,7 @@
 """A worker's place among the others, and joining them."""
 
 import os
+import threading
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
@@ -12,6 +13,9 @@ from shoestring.errors import ShoestringError
 from shoestring.parallel.crew import Crew, Group
 
 PATIENCE = timedelta(hours=2)  # a worker may wait this long while another prepares data or saves
+_TRIAL_SECONDS_A_WORKER = 30.0  # the trial includes NCCL's start, which takes longer on more GPUs
+_LONGEST_TRIAL_SECONDS = 240.0
+_TRIAL_VALUES = 2**18
 
 
 def under_torchrun() -> bool:
@@ -55,3 +59,26 @@ class Seat:
                 "machines reach each other on every port, and name the interface between them with --interface."
             ) from error
         return Crew(Group(tuple(range(self.size)), self.rank), self.local_rank, self.local_size, patience=PATIENCE)
+
+
+def can_exchange(everyone: Group, device: torch.device) -> bool:
+    """Tries one small sum over all the workers' devices. Every worker calls this, and gets the same answer.
+
+    Some boards claim that their GPUs can reach each other's memory, and then NCCL hangs or delivers wrong values.
+    After a failure the process must end, because the trial may still be running.
+    """
+    succeeded = threading.Event()
+
+    def trial() -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        own = torch.full((_TRIAL_VALUES,), everyone.index + 1.0, device=device)
+        expected = sum(range(1, len(everyone) + 1))
+        if (everyone.sum(own) == expected).all():
+            succeeded.set()
+
+    everyone.share(None)  # this goes over gloo, and starts every worker's clock at the same time
+    thread = threading.Thread(target=trial, daemon=True)
+    thread.start()
+    thread.join(min(_TRIAL_SECONDS_A_WORKER * len(everyone), _LONGEST_TRIAL_SECONDS))
+    return all(everyone.share(succeeded.is_set()))

@@ -39,7 +39,8 @@ _ADVICE = "Any checkpoint so far is whole: continue with shoestring resume."
 def supervise(module: str, job: Mapping[str, Any], local_size: int, settings: Workers, signals: list[int]) -> Any:
     """Runs `python -m module` for each worker, and returns the first one's result.
 
-    A worker reads its job from stdin, and leaves a result, a mistake or a crash in the file that the job names.
+    A worker reads its job from stdin, and leaves its outcome in the file that the job names: a result, a mistake, a
+    crash, or word that the GPUs cannot exchange data.
     """
     network.refuse_unknown(settings.interface)
     circle = Circle() if under_torchrun() else None
@@ -47,10 +48,12 @@ def supervise(module: str, job: Mapping[str, Any], local_size: int, settings: Wo
         raise ShoestringError("Stopped before all workers had started.")
     environment, remedy, restarts = _environment(settings.interface, local_size, circle), None, 0
     with tempfile.TemporaryDirectory() as scratch:
+        attempt = 0
         while True:
-            meeting, news = f"{circle.prefix if circle else scratch}/{restarts}", News()
+            attempt += 1
+            meeting, news = f"{circle.prefix if circle else scratch}/{attempt}", News()
             seats = Seat.for_this_process(local_size, meeting)
-            files = [Path(scratch, f"{restarts}-{seat.rank}.json") for seat in seats]
+            files = [Path(scratch, f"{attempt}-{seat.rank}.json") for seat in seats]
             again = restarts > 0 or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
             jobs = [
                 {**job, "seat": vars(seat), "again": again, "remedy": remedy, "outcome": file}
@@ -63,6 +66,9 @@ def supervise(module: str, job: Mapping[str, Any], local_size: int, settings: Wo
             if "result" in outcomes[0]:
                 return outcomes[0]["result"]
             _raise_unless_a_restart_may_help(outcomes, news)
+            if any("cannot_exchange" in outcome for outcome in outcomes):
+                environment = _without_peer_to_peer(environment, announce=seats[0].local_rank == 0)
+                continue
             cause, details = _cause(seats, statuses, outcomes)
             if (restarts := restarts + 1) > settings.max_restarts:
                 raise ShoestringError(f"{details}{cause}. {_ADVICE}")
@@ -82,6 +88,21 @@ def _environment(interface: str | None, local_size: int, circle: Circle | None) 
     defaults["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // local_size))
     chosen = talking_on(interface if circle else network.interface_with("127.0.0.1"))
     return defaults | os.environ | chosen | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
+def _without_peer_to_peer(environment: dict[str, str], announce: bool) -> dict[str, str]:
+    """NCCL reads its settings once, so this takes new workers. It is not counted as a restart."""
+    if environment.get("NCCL_P2P_DISABLE") == "1":
+        raise ShoestringError(
+            "The GPUs cannot exchange data, even with NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO shows where NCCL stops, "
+            "and --workers 1 trains on one GPU."
+        )
+    if announce:
+        note(
+            "A trial exchange between the GPUs failed, so they will talk through RAM. "
+            "Set NCCL_P2P_DISABLE=1 to skip that wait next time."
+        )
+    return environment | {"NCCL_P2P_DISABLE": "1"}
 
 
 @contextmanager

@@ -68,7 +68,7 @@ def reusable_bytes(work: Workload, plan: Plan, host_budget_bytes: int) -> int:
     """
     needed = memory(work, plan)
     growth = needed.host.get("working memory", 0) // work.team.local_size
-    growth += _CPU_KERNEL_BYTES + _COMPILER_BYTES * plan.compiles_update
+    growth += _CPU_KERNEL_BYTES + _COMPILER_BYTES * plan.uses_compiler
     has_room = needed.host_bytes + growth * work.team.local_size // 2 <= host_budget_bytes
     return int(_HOLES * growth) if plan.device == "cpu" and not plan.uses_disk and has_room else 0
 
@@ -94,7 +94,7 @@ def _worker_memory(work: Workload, plan: Plan) -> Memory:
         "weights": work.idle_parameters * stored_size,
         "gradients": 4 * sum(unit.trained for unit in work.units) // shards * plan.parks_gradients,
         "replica sync": work.exchange_bytes,
-        "program": PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.compiles_update,
+        "program": PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.uses_compiler,
     }
     if plan.device == "cpu":
         parked["program"] += _CPU_KERNEL_BYTES * (plan.compute == "bf16")

@@ -25,10 +25,13 @@ class Forecast:
     hardware: Hardware
     placement: Placement
     plan: Plan
+    # `train` checks for these itself. `plan` adds them here, so that the two give the same answer.
+    shortages: tuple[str, ...] = ()  # of GPUs, or of disk for the run folder, each as a message
+    run_folder_bytes: int = 0
 
     @property
     def fits(self) -> bool:
-        return fits(self.work, self.plan, self.hardware)
+        return not self.shortages and fits(self.work, self.plan, self.hardware)
 
     @property
     def memory(self) -> Memory:
@@ -49,6 +52,7 @@ class Forecast:
             "host_bytes": self.memory.host_bytes,
             "disk_bytes": self.memory.disk_bytes,
             "checkpoint_bytes": self.work.checkpoint_bytes,
+            "run_folder_bytes": self.run_folder_bytes,
             "parameters": self.work.parameters,
             "batch_tokens": self.work.rows * self.work.seq_len,
             "steps": self.work.steps,
@@ -84,6 +88,11 @@ class Forecast:
             raise UserError(self.refusal())
 
     def refusal(self) -> str:
+        if fits(self.work, self.plan, self.hardware):
+            return " ".join(["This does not fit.", *self.shortages])
+        return " ".join([self._memory_refusal(), *self.shortages])
+
+    def _memory_refusal(self) -> str:
         gpu_bytes, host_bytes, disk_bytes = shortfall_bytes(self.work, self.plan, self.hardware)
         lacks = [
             f"{size(needed)} of {tier}, {size(short)} more than the {size(needed - short)} allowed"
@@ -124,8 +133,20 @@ class Forecast:
             if count
         ]
         yield f"parks the {', '.join(parked)}" if parked else "parks nothing"
-        if plan.compiles_update:
-            yield "compiles the blocks and the update" if plan.compiles_blocks else "compiles the update"
+        compiled = [
+            what
+            for what, is_compiled in (
+                ("the blocks", plan.compiles_blocks),
+                ("attention", plan.attention == "flex" and not plan.compiles_blocks),
+                ("the update", plan.compiles_update),
+            )
+            if is_compiled
+        ]
+        if compiled:
+            yield f"compiles {' and '.join(compiled)}"
+        elif self.placement.compile != "off" and not self.hardware.has_compiler:
+            needs = "Triton, a C compiler and a card of 2018 or later" if plan.device == "cuda" else "a C++ compiler"
+            yield f"compiles nothing, since that needs {needs}"
 
 
 def _tier(parts: dict[str, int], budget_bytes: int) -> str:

@@ -1,11 +1,10 @@
-"""Measuring the machine: its device, the memory that is free, and its speed."""
+"""Measuring the machine: its device, and the memory and disk that are free."""
 
-import os
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import psutil
@@ -13,8 +12,17 @@ import torch
 
 from shoestring.atomic import nearest_existing
 from shoestring.config.sections import Placement
+from shoestring.device import (
+    ASSUMED_GPU,
+    Backend,
+    Device,
+    cpu_backend,
+    gpu_backend,
+    limit_allocator,
+    limit_cpu_kernel_caches,
+    prefer_expandable_segments,
+)
 from shoestring.errors import UserError
-from shoestring.planning.plan import Device
 
 CUDA_CONTEXT_BYTES = 896 * 2**20  # what the driver and libraries hold outside torch's allocator: 842 MiB on an H100
 _BARE_CONTEXT_BYTES = 200 * 2**20  # the part of that which is already gone when the free memory is read
@@ -24,79 +32,82 @@ _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 
 
-@dataclass(frozen=True)
-class Hardware:
-    device: Device
-    name: str
-    has_bf16: bool
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Backend):
+    """A device, with the budgets that a plan for it must keep to."""
+
     gpu_budget_bytes: int
     host_budget_bytes: int
     disk_budget_bytes: int
     disk_folder: str
-    has_fp8: bool = False
-    is_server_gpu: bool = False  # of the H100's generation or a later one
     present: bool = True  # false for a GPU that is only being planned for
 
 
 def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1, out: str | None = None) -> Hardware:
-    """With `hypothetical`, budgets are taken at their word, even for a GPU that is not here."""
-    folder = nearest_existing(Path(placement.disk_folder or out or ".").expanduser())
+    """With `hypothetical`, budgets are taken at their word, even for a GPU that is not here.
+
+    `local_size` is the number of this run's workers that are running on this machine, with the caller.
+    """
     if placement.disk_folder and not Path(placement.disk_folder).expanduser().is_dir():
         raise UserError(f"--disk-folder {placement.disk_folder} is not a folder.")
-    disk = shutil.disk_usage(folder).free, str(folder)
-    host_bytes = placement.host_memory or free_host_bytes(local_size)
-    if not hypothetical:
-        host_bytes = min(host_bytes, free_host_bytes(local_size))
-    if placement.device != "cpu" and torch.cuda.is_available():
-        prefer_expandable_segments()
-        free_bytes = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + _BARE_CONTEXT_BYTES
-        gpu_bytes = placement.gpu_memory or free_bytes
-        return Hardware(
-            "cuda",
-            torch.cuda.get_device_name(),
-            torch.cuda.is_bf16_supported(including_emulation=False),
-            gpu_bytes if hypothetical else min(gpu_bytes, free_bytes),
-            host_bytes,
-            *disk,
-            has_fp8=torch.cuda.get_device_capability() >= (8, 9),
-            is_server_gpu=torch.cuda.get_device_capability()[0] in (9, 10),
-        )
-    if hypothetical and placement.device != "cpu" and placement.gpu_memory:
-        return Hardware("cuda", "a GPU", True, placement.gpu_memory, host_bytes, *disk, has_fp8=True, present=False)
-    if placement.device == "cuda":
-        raise UserError("--device cuda was asked for, but torch sees no GPU here.")
-    _limit_kernel_caches()
-    name = f"CPU ({torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)})"
-    return Hardware("cpu", name, bool(torch.cpu.get_capabilities().get("avx512_bf16")), 0, host_bytes, *disk)
+    folder = nearest_existing(Path(placement.disk_folder or out or ".").expanduser())
+
+    def budget_bytes(asked_bytes: int | None, free_bytes: int) -> int:
+        if asked_bytes is None:
+            return free_bytes
+        return asked_bytes if hypothetical else min(asked_bytes, free_bytes)
+
+    host_bytes = budget_bytes(placement.host_memory, free_host_bytes(local_size))
+    backend = _find_backend(placement, may_assume_gpu=hypothetical and placement.gpu_memory is not None)
+    present = backend is not ASSUMED_GPU
+    gpu_bytes = 0
+    if backend.device == "cuda":
+        gpu_bytes = budget_bytes(placement.gpu_memory, _free_gpu_bytes() if present else 0)
+    return Hardware(
+        **asdict(backend),
+        gpu_budget_bytes=gpu_bytes,
+        host_budget_bytes=host_bytes,
+        disk_budget_bytes=shutil.disk_usage(folder).free,
+        disk_folder=str(folder),
+        present=present,
+    )
 
 
-def prefer_expandable_segments() -> None:
-    """Before CUDA starts. Without them, tensors of many sizes coming and going fragment the GPU's memory."""
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+def _find_backend(placement: Placement, may_assume_gpu: bool) -> Backend:
+    if placement.device != "cpu":
+        if torch.cuda.is_available():
+            prefer_expandable_segments()
+            return gpu_backend()
+        if may_assume_gpu:
+            return ASSUMED_GPU
+        if placement.device == "cuda":
+            raise UserError("--device cuda was asked for, but torch sees no GPU here.")
+    limit_cpu_kernel_caches()
+    return cpu_backend()
 
 
-def _limit_kernel_caches() -> None:
-    """Before the first product. oneDNN would keep 1,024 kernels of 0.6 MB, and every new shape adds some."""
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "256")
+def _free_gpu_bytes() -> int:
+    """What this process already holds counts as free, since a plan includes it."""
+    free_bytes, _ = torch.cuda.mem_get_info()
+    return free_bytes + torch.cuda.memory_reserved() + _BARE_CONTEXT_BYTES
 
 
 def enforce(hardware: Hardware) -> None:
-    """Past its budget the GPU's allocator then fails, instead of taking memory that is not ours."""
+    """Holds a GPU to its budget. The command that calls this runs under `restoring_allocator_limit`."""
     if hardware.device == "cuda":
-        total_bytes = torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction(
-            min(1.0, (hardware.gpu_budget_bytes - CUDA_CONTEXT_BYTES) / total_bytes)
-        )
-        torch.cuda.reset_peak_memory_stats()
+        limit_allocator(hardware.gpu_budget_bytes - CUDA_CONTEXT_BYTES)
 
 
-def free_host_bytes(local_size: int = 1) -> int:
-    """What the workers could hold in all: what they hold now, and what the machine and its container have left."""
-    return local_size * psutil.Process().memory_info().rss + min(
-        [psutil.virtual_memory().available, *container_room_bytes()]
-    )
+def free_host_bytes(running_workers: int = 1) -> int:
+    """What a run's workers could hold in all: what those that are running hold now, and what the machine has left.
+
+    The libraries' pages are counted once, since all workers share them. So the answer is about the same before the
+    workers start as after, and `plan` agrees with `train`.
+    """
+    held = psutil.Process().memory_info()
+    shared_bytes = getattr(held, "shared", 0)  # only Linux reports it
+    left_bytes = min([psutil.virtual_memory().available, *container_room_bytes()])
+    return left_bytes + shared_bytes + running_workers * (held.rss - shared_bytes)
 
 
 def container_room_bytes(

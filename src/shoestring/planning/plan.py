@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 
 from shoestring.config.sections import Compute, Precision
+from shoestring.device import Device
 from shoestring.models.attention import Attention
-
-Device = Literal["cpu", "cuda"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 STORED_DTYPES = {"exact": torch.float32, "compact": torch.bfloat16}
@@ -41,8 +39,10 @@ class Plan:
     weights_on_disk: int = 0
     parks_gradients: bool = False
     attention: Attention = "own"
+    flex_tile: int = 0  # queries and keys that flex attention takes at once; 0 leaves that to torch
+    repeats_kv: bool = False  # grouped keys and values are copied for each query head before SDPA
     fp8: bool = False  # the blocks' matrix products; `compute` is then bf16, for the rest
-    compiles_blocks: bool = False
+    compiles_blocks: bool = False  # all of them, whichever of their weights are frozen
     compiles_update: bool = False  # and the loss
 
     def working_dtype(self, stored: torch.dtype) -> torch.dtype:
@@ -52,6 +52,10 @@ class Plan:
     def for_rows_of(self, tokens: int) -> "Plan":
         """More of narrower rows fit in a micro-batch."""
         return replace(self, seq_len=tokens, micro_rows=self.micro_rows * (self.seq_len // tokens))
+
+    @property
+    def uses_compiler(self) -> bool:
+        return self.compiles_update or self.compiles_blocks or self.attention == "flex"
 
     @property
     def uses_disk(self) -> bool:

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shoestring.config.sections import Compute, Numbers, Placement, Precision
+from shoestring.device import Backend, Device
 from shoestring.errors import UserError, import_extra
 from shoestring.planning.cost import memory
 from shoestring.planning.hardware import Hardware
-from shoestring.planning.plan import Device, Plan
-from shoestring.planning.speed import Speed, nominal_speed
+from shoestring.planning.kernel_choice import with_kernels
+from shoestring.planning.plan import Plan
+from shoestring.planning.speed import nominal_speed
 from shoestring.planning.timing import step_seconds
 from shoestring.planning.workload import Workload
 
@@ -17,35 +19,62 @@ _MOST_MICRO_TOKENS = {"cpu": 2048, "cuda": 16384}  # larger ones are no faster
 _MOST_CPU_HEAD_TOKENS = 1024  # the same
 _LOGITS_AT_ONCE = {"cpu": (2**25, 2**22), "cuda": (2**31, 2**30, 2**29, 2**28, 2**27, 2**25)}  # tried in this order
 _CPU_TRAINING_LOGITS = (2**28, 2**27)  # tried first: they spare passes over the head's gradient
-_COMPILING_SECONDS = {"cpu": (15, 200), "cuda": (25, 35)}  # the update, the blocks
 _AS_GOOD_AS_FASTEST = {"cpu": 1.005, "cuda": 1.01}  # among these the least RAM wins
 _WORTH_PARKING_WEIGHTS = 1.04  # they take as much RAM again, so they must gain this much speed
 _NEGLIGIBLE_BYTES = 256 * 2**20
+# These are parts of a `model_type`. Such models' activations pass fp16's largest number, whatever the loss scale.
+_OVERFLOW_FP16 = ("gemma", "glm4", "gpt_oss", "qwen3_5")
 
 
-def choose_numbers(numbers: Numbers, hardware: Hardware) -> tuple[Precision, Compute]:
-    without_bf16: Compute = "fp16" if hardware.device == "cuda" else "fp32"
+def choose_numbers(numbers: Numbers, backend: Backend, family: str = "") -> tuple[Precision, Compute]:
+    """Settles `auto` for a model whose `model_type` is `family`."""
     if numbers.compute == "fp8":
-        if not hardware.has_fp8:
+        if not backend.has_fp8:
             raise UserError(
-                f"--compute fp8 needs a GPU of the RTX 40 series, an H100 or newer. This is {hardware.name}."
+                "--compute fp8 needs a GPU that has it, such as an RTX 40, an H100 or an MI300. "
+                f"This is {backend.name}."
             )
         import_extra("torchao.float8")
-    return (
-        ("compact" if hardware.has_bf16 else "exact") if numbers.precision == "auto" else numbers.precision,
-        ("bf16" if hardware.has_bf16 else without_bf16) if numbers.compute == "auto" else numbers.compute,
-    )
+
+    precision: Precision
+    if numbers.precision != "auto":
+        precision = numbers.precision
+    elif backend.has_bf16 or backend.device == "cuda":
+        # A GPU without bf16 products can still store bf16, and it has no memory to spare.
+        precision = "compact"
+    else:
+        precision = "exact"
+
+    compute: Compute
+    if numbers.compute != "auto":
+        compute = numbers.compute
+    elif backend.has_bf16:
+        compute = "bf16"
+    elif backend.has_fp16 and not any(name in family for name in _OVERFLOW_FP16):
+        compute = "fp16"
+    else:
+        compute = "fp32"
+    return precision, compute
 
 
 def make_plan(work: Workload, hardware: Hardware, placement: Placement, compute: Compute) -> Plan:
     """The fastest plan that fits or, where none does, the one that comes nearest."""
-    fp8 = compute == "fp8"
-    numbers: tuple[Precision, Compute] = work.precision, "bf16" if fp8 else compute
     base = Plan(
-        hardware.device, *numbers, work.anatomy.splits, work.seq_len, work.replica_rows, 1, work.seq_len, fp8=fp8
+        device=hardware.device,
+        precision=work.precision,
+        compute="bf16" if compute == "fp8" else compute,
+        fp8=compute == "fp8",
+        splits=work.anatomy.splits,
+        seq_len=work.seq_len,
+        micro_rows=work.replica_rows,
+        wave_size=1,
+        head_tokens=work.seq_len,
+        replicas=work.team.replicas,
+        sharded=work.team.sharded,
+        stage_starts=work.stage_starts,
     )
-    base = replace(base, replicas=work.team.replicas, sharded=work.team.sharded, stage_starts=work.stage_starts)
-    base = _with_compiling(work, base, placement, speed := nominal_speed(hardware))
+    base = with_kernels(work, base, hardware, placement)
+    speed = nominal_speed(hardware)
     options = [plan for shape in _shapes(work, base, placement) for plan in _fitted(work, shape, hardware, placement)]
     fitting = [plan for plan in options if fits(work, plan, hardware)]
     if not fitting:
@@ -73,28 +102,6 @@ def shortfall_bytes(work: Workload, plan: Plan, hardware: Hardware) -> tuple[int
 
 def fits(work: Workload, plan: Plan, hardware: Hardware) -> bool:
     return not any(shortfall_bytes(work, plan, hardware))
-
-
-def _with_compiling(work: Workload, plan: Plan, placement: Placement, speed: Speed) -> Plan:
-    if plan.device == "cpu" and work.packed and work.can_split_documents:  # which saves more than compiling would
-        plan = replace(plan, attention="documents")
-    levels = [plan, replace(plan, compiles_update=True)]
-    # Routers are watched through hooks, and experts take shapes that follow the data: neither compiles.
-    if plan.splits and not work.routed and plan.attention == "own":
-        flex = plan.device == "cuda" and work.can_flex and (work.packed or work.builds_scores)
-        levels.append(replace(levels[-1], compiles_blocks=True, attention="flex" if flex else "own"))
-
-    def run_seconds(level: Plan) -> float:
-        compiling = _COMPILING_SECONDS[plan.device][: levels.index(level)]
-        return work.steps * step_seconds(work, level, speed) + sum(compiling)
-
-    match placement.compile if work.rule else "off":
-        case "auto":
-            return min(levels, key=run_seconds)
-        case "on":
-            return levels[-1]
-        case _:
-            return levels[0]
 
 
 def _shapes(work: Workload, base: Plan, placement: Placement) -> Iterator[Plan]:

@@ -9,6 +9,7 @@ from shoestring.planning.cost import memory
 from shoestring.planning.hardware import Hardware
 from shoestring.planning.plan import Plan
 from shoestring.planning.planner import fits, make_plan
+from shoestring.planning.team import Team
 from shoestring.planning.workload import Workload
 from shoestring.terminal import size
 
@@ -36,6 +37,13 @@ def remedies(work: Workload, hardware: Hardware, placement: Placement, plan: Pla
     disk_bytes = memory(work, plan).disk_bytes
     if disk_bytes > hardware.disk_budget_bytes and fits(work, plan, replace(hardware, disk_budget_bytes=disk_bytes)):
         yield f"a --disk-folder that has {size(disk_bytes)} free"
+    # Every worker takes RAM for a program of its own. The flag counts replicas only on one machine with no pipeline.
+    if work.team.stages == 1 and work.team.local_size == work.team.replicas:
+        workers = work.team.local_size // 2
+        while workers and not helps(_with_workers(work, workers)):
+            workers //= 2
+        if workers:
+            yield f"--workers {workers}"
     tokens = work.rows * work.seq_len
     while (tokens := tokens // 2) >= _SHORTEST_USEFUL_ROW:
         seq_len = min(tokens, work.seq_len)
@@ -45,6 +53,12 @@ def remedies(work: Workload, hardware: Hardware, placement: Placement, plan: Pla
             break
     if work.rule and work.rule.moments and helps(replace(work, rule=replace(work.rule, optimizer="sgd", beta1=0))):
         yield "--optimizer sgd, which keeps no state"
+
+
+def _with_workers(work: Workload, workers: int) -> Workload:
+    several = workers > 1
+    team = Team(replicas=workers, sharded=work.team.sharded and several, local_size=workers)
+    return replace(work, team=team, exchanges=work.exchanges and several)
 
 
 def _with_defaults(work: Workload, placement: Placement, names: tuple[str, ...]) -> tuple[Workload, Placement]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from shoestring.config.sections import Compute
+from shoestring.device import Backend, PinnedMemory
 from shoestring.planning.hardware import Hardware
 from shoestring.planning.plan import DTYPES
 
@@ -26,9 +27,11 @@ DESKTOP_GPU = Speed(150e12, 800e9, 18e9)  # a current 24 GB card
 _SERVER_GPU = Speed(720e12, 2800e9, 32e9)  # an H100, which has a third as much bus for each operation
 
 
-def nominal_speed(hardware: Hardware) -> Speed:
+def nominal_speed(backend: Backend) -> Speed:
     """Plans are compared at these, not at measured ones, so that the same command always makes the same choice."""
-    return _CPU if hardware.device == "cpu" else _SERVER_GPU if hardware.is_server_gpu else DESKTOP_GPU
+    if backend.device == "cpu":
+        return _CPU
+    return _SERVER_GPU if backend.is_server_gpu else DESKTOP_GPU
 
 
 def measured_speed(hardware: Hardware, compute: Compute) -> Speed:
@@ -42,7 +45,7 @@ def measured_speed(hardware: Hardware, compute: Compute) -> Speed:
     speed = replace(speed, flops=2 * side**3 / _seconds(lambda: torch.nn.functional.linear(matrix, matrix), on_gpu))
     if not on_gpu:
         return speed
-    host = torch.empty(_COPIED_BYTES, dtype=torch.uint8, pin_memory=True)
+    host = PinnedMemory(matrix.device).buffer(_COPIED_BYTES)
     device = torch.empty_like(host, device="cuda")
     one_way = _COPIED_BYTES / _seconds(lambda: device.copy_(host, non_blocking=True), on_gpu)
     return replace(speed, bus_bytes_per_second=_TWO_WAY_SHARE * one_way)

@@ -6,6 +6,7 @@ from typing import Self
 import torch
 
 from shoestring.config import Config
+from shoestring.device import has_nccl
 from shoestring.errors import UserError
 
 
@@ -39,9 +40,28 @@ class Team:
                 )
 
 
-def usable_gpus(config: Config) -> int:
+def visible_gpus(config: Config) -> int:
     return torch.cuda.device_count() if config.placement.device != "cpu" else 0
 
 
 def local_workers(config: Config) -> int:
-    return config.workers.workers or usable_gpus(config) or config.workers.pipeline_stages
+    """By default there is one for each GPU, if the GPUs can work together."""
+    if config.workers.workers:
+        return config.workers.workers
+    gpus = visible_gpus(config)
+    if gpus and has_nccl():
+        return gpus
+    return config.workers.pipeline_stages
+
+
+def gpu_shortage(config: Config, local_size: int, option: str = "--workers") -> str | None:
+    """Says why this machine's GPUs cannot serve a run of several workers, `local_size` of them here, if they cannot."""
+    gpus = visible_gpus(config)
+    if gpus and not has_nccl():
+        return (
+            "Several GPUs work together through NCCL, which this build of torch lacks. "
+            "Use one worker, or on Windows run under WSL2."
+        )
+    if 0 < gpus < local_size:
+        return f"{local_size} workers need a GPU each, and this machine has {gpus}. Lower {option}."
+    return None

@@ -1,6 +1,9 @@
-"""What a plan costs in time."""
+"""What a plan costs in time, and the bytes that it moves."""
 
-from shoestring.planning.plan import DTYPES, Plan
+import math
+from dataclasses import dataclass
+
+from shoestring.planning.plan import STORED_DTYPES, Plan
 from shoestring.planning.speed import Speed
 from shoestring.planning.workload import Workload
 
@@ -14,7 +17,21 @@ _UPDATE_BYTES_MOVED = {
 }
 # Launching one block's kernels: for each micro-batch, and for its update.
 _PASS_SECONDS, _UPDATE_SECONDS = (4e-3, 2.2e-3), (7e-3, 2.2e-3)
+_FORWARD_SHARE = 0.25  # of a training step's compute
 _FP8_SPEED_UP = 1.5  # of the blocks
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The bytes that one worker moves in a step, between the device and the place where they are parked."""
+
+    forward_in_bytes: float
+    backward_in_bytes: float
+    out_bytes: float
+
+    @property
+    def total_bytes(self) -> float:
+        return self.forward_in_bytes + self.backward_in_bytes + self.out_bytes
 
 
 def step_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
@@ -44,15 +61,64 @@ def _worker_seconds(work: Workload, plan: Plan, speed: Speed) -> float:
         micro_batches * _PASS_SECONDS[plan.compiles_blocks] + bool(updated) * _UPDATE_SECONDS[plan.compiles_update]
     )
 
-    weights, states = work.spread_weight_bytes(plan.parked_weights), work.spread_state_bytes(plan.parked_states)
-    inputs = tokens * work.width * DTYPES[plan.compute].itemsize
-    crossing = sum(states) * updated + sum(weights) + 4 * trained * updated * plan.parks_gradients
-    crossing = (crossing + plan.parked_inputs * inputs) / speed.bus_bytes_per_second
-    # One thread reads and writes: state and inputs both ways, and weights in for each pass and out once.
-    on_disk = 2 * updated * sum(work.spread_state_bytes(plan.states_on_disk)) + 2 * plan.inputs_on_disk * inputs
-    on_disk = (on_disk + 3 * sum(work.spread_weight_bytes(plan.weights_on_disk))) / _DISK_BYTES_PER_SECOND
+    bus, disk = bus_traffic(work, plan), disk_traffic(work, plan)
+    bus_rate = speed.bus_bytes_per_second
     if plan.device == "cpu":
-        return computing + launching + max(2 * crossing, on_disk)
-    # State crosses during backward, which is about three quarters of a step. The embedding's trips hide behind nothing.
-    exposed = (2 * weights[0] + states[0] * updated) / speed.bus_bytes_per_second
-    return max(computing, launching, computing / 4 + max(crossing, on_disk)) + exposed
+        return computing + launching + max(bus.total_bytes / bus_rate, disk.total_bytes / _DISK_BYTES_PER_SECOND)
+
+    # The bus carries both ways at once, but the disk has one thread for reading and writing.
+    forward_moving = max(bus.forward_in_bytes / bus_rate, disk.forward_in_bytes / _DISK_BYTES_PER_SECOND)
+    backward_moving = max(
+        max(bus.backward_in_bytes, bus.out_bytes) / bus_rate,
+        (disk.backward_in_bytes + disk.out_bytes) / _DISK_BYTES_PER_SECOND,
+    )
+    forward = computing * _FORWARD_SHARE if work.rule else computing
+    overlapped = max(forward, forward_moving) + max(computing - forward, backward_moving)
+    # No compute hides the embedding's trips at the two ends of a step.
+    embedding_bytes = 2 * work.spread_weight_bytes(plan.parked_weights)[0]
+    embedding_bytes += int(work.spread_state_bytes(plan.parked_states)[0] * work.active_share)
+    return max(overlapped, launching) + embedding_bytes / shards / bus_rate
+
+
+def bus_traffic(work: Workload, plan: Plan) -> Traffic:
+    """Everything that is parked crosses the bus, wherever it is kept. `work` is one worker's share."""
+    return _traffic(work, plan, plan.parked_weights, plan.parked_states, plan.parked_inputs, plan.parks_gradients)
+
+
+def disk_traffic(work: Workload, plan: Plan) -> Traffic:
+    return _traffic(work, plan, plan.weights_on_disk, plan.states_on_disk, plan.inputs_on_disk, gradients=False)
+
+
+def _traffic(work: Workload, plan: Plan, weights: int, states: int, inputs: int, gradients: bool) -> Traffic:
+    """The counts are those of the plan for one tier. Weights come in for both passes of every wave."""
+    shards = plan.replicas if plan.sharded else 1
+    waves = math.ceil(work.rows / (plan.micro_rows * plan.wave_size))
+    unit_bytes = [count / shards for count in work.spread_weight_bytes(weights)]
+    # A head that is tied to the embedding fetches that table once more.
+    is_tied = work.head_parameters > work.units[-1].parameters
+    forward_in = waves * (sum(unit_bytes) + (unit_bytes[0] if is_tied else 0))
+    if work.rule is None:
+        return Traffic(forward_in, 0, 0)
+
+    # Backward stops at the lowest unit that trains. A tied table is the embedding's, so then it goes all the way.
+    lowest = next((depth for depth, unit in enumerate(work.units) if unit.trained), len(work.units))
+    # The last block and the head are still on the device when backward starts.
+    backward_in = waves * sum(unit_bytes[lowest:-2])
+    if work.team.stages == 1:
+        # Likewise the embedding and the first block are still there when the next wave starts.
+        forward_in -= (waves - 1) * sum(unit_bytes[lowest:2])
+
+    updated_weights = 0.0
+    for count_bytes, unit in zip(unit_bytes, work.units, strict=True):
+        updated_weights += count_bytes * work.active_share * unit.trained / max(1, unit.parameters)
+    if work.rule.clip_by == "model" or work.team.stages > 1:  # the update is then a pass of its own
+        backward_in += updated_weights
+
+    # These go out once and come back once.
+    round_trip = sum(work.spread_state_bytes(states)) * work.active_share / shards
+    if gradients:
+        round_trip += 4 * sum(unit.trained for unit in work.units) * work.active_share / shards
+    hidden_dtype = plan.working_dtype(STORED_DTYPES[plan.precision])
+    traced_inputs = max(0, min(inputs, work.blocks) - max(0, lowest - 1))
+    round_trip += traced_inputs * work.rows * plan.seq_len * work.width * hidden_dtype.itemsize
+    return Traffic(forward_in, backward_in + round_trip, updated_weights + round_trip)

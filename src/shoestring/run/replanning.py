@@ -10,6 +10,7 @@ from shoestring.config.sections import Placement
 from shoestring.errors import ShoestringError
 from shoestring.internals import is_compiler_failure
 from shoestring.planning.forecast import Forecast
+from shoestring.planning.kernel_choice import kernel_options
 from shoestring.planning.plan import Plan
 from shoestring.planning.planner import make_plan
 from shoestring.terminal import note
@@ -18,13 +19,18 @@ _SHRINK_AFTER_OVERFLOW = 0.88
 
 
 def like_before(forecast: Forecast, saved_plan: dict[str, Any], saved_placement: Placement) -> Forecast:
-    """The saved plan while it fits; failing that, one with its micro-batch, which dropout follows."""
-    plan, fresh = replace(Plan(**saved_plan), stage_starts=tuple(saved_plan["stage_starts"])), forecast.plan
+    """Keeps the saved plan while it fits and its kernels run here.
+
+    Failing that, it keeps the size of the micro-batch, which dropout follows.
+    """
+    plan = replace(Plan(**saved_plan), stage_starts=tuple(saved_plan["stage_starts"]))
+    fresh = forecast.plan
     if any(getattr(plan, name) != getattr(fresh, name) for name in ("device", "replicas", "sharded", "stage_starts")):
         return forecast
     placement, budgets = forecast.placement, {"gpu_memory", "host_memory"}
     same_wishes = placement.model_dump(exclude=budgets) == saved_placement.model_dump(exclude=budgets)
-    if same_wishes and replace(forecast, plan=plan).fits:
+    can_run = plan in kernel_options(forecast.work, plan, forecast.hardware)
+    if same_wishes and can_run and replace(forecast, plan=plan).fits:
         return replace(forecast, plan=plan)
     same_rows = placement.model_copy(update={"micro_batch": placement.micro_batch or plan.micro_rows})
     similar = replace(forecast, plan=make_plan(forecast.work, forecast.hardware, same_rows, plan.asked_compute))
@@ -47,7 +53,7 @@ def applied(remedy: str | None, forecast: Forecast) -> Forecast:
             note("The GPU ran out of memory, so the plan is now smaller.")
             return smaller(forecast)
         case "uncompiled":
-            if not forecast.plan.compiles_update:
+            if not forecast.plan.uses_compiler:
                 raise ShoestringError("The model compiles a part of itself, and that failed. Install a C compiler.")
             note("The run goes on without compiling.")
             placement = forecast.placement.model_copy(update={"compile": "off"})

@@ -12,11 +12,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from shoestring import atomic
 from shoestring.config import Config
 from shoestring.errors import ShoestringError
 from shoestring.parallel.crew import Crew
-from shoestring.parallel.seat import Seat
+from shoestring.parallel.seat import Seat, can_exchange
 from shoestring.parallel.supervisor import SAVING_GRACE_SECONDS
 from shoestring.run import launch
 from shoestring.run.replanning import remedy_for
@@ -32,8 +34,12 @@ def main() -> None:
     crew = None
     outcome: dict[str, Any]
     try:
-        crew = Seat(**job["seat"]).join(job["on_gpu"])
-        outcome = {"result": asdict(_work(job, crew))}
+        seat = Seat(**job["seat"])
+        crew = seat.join(job["on_gpu"])
+        if job["on_gpu"] and not can_exchange(crew.everyone, torch.device("cuda", seat.local_rank)):
+            outcome = {"cannot_exchange": True}
+        else:
+            outcome = {"result": asdict(_work(job, crew))}
     except ShoestringError as error:
         outcome = {"mistake": str(error), "status": error.exit_status}
     except Exception as error:
