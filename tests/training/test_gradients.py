@@ -7,7 +7,18 @@ from dataclasses import replace
 import oracle
 import pytest
 import torch
-from runs import ON_GPU, adamw, assert_matches, assert_same, column, examples_by_step, train, weights, write_pairs
+from runs import (
+    ON_GPU,
+    adamw,
+    assert_matches,
+    assert_same,
+    column,
+    examples_by_step,
+    train,
+    weights,
+    write_chats,
+    write_pairs,
+)
 from tiny import save_tiny_model
 
 import shoestring
@@ -180,14 +191,15 @@ def test_half_precision_compute_follows_the_oracle(llama, chats, tmp_path, preci
 @pytest.mark.parametrize("offload", ["none", "host", "disk"])
 def test_tied_embeddings_stay_one_tensor(chats, tmp_path, offload):
     model = save_tiny_model(tmp_path / "model", tie_word_embeddings=True)
+    held_out = write_chats(tmp_path / "held-out.jsonl", seed=1)
     run = train(
-        model, chats, tmp_path / "run", steps=5, lr=1e-2, eps=1e-4, offload=offload, eval_data=chats, holdout=None
+        model, chats, tmp_path / "run", steps=5, lr=1e-2, eps=1e-4, offload=offload, eval_data=held_out, holdout=None
     )
     steps = examples_by_step(model, chats)
     assert_matches(run, oracle.train(model, (steps * 2)[:5], lambda model: adamw(model, 1e-2, eps=1e-4)))
     tuned = oracle.load(run / "model")
     assert tuned.lm_head.weight is tuned.model.embed_tokens.weight
-    everything = [example for step in steps for example in step]
+    everything = [example for step in examples_by_step(model, held_out) for example in step]
     assert column(run, "eval_loss")[-1] == pytest.approx(oracle.mean_loss(tuned, everything).item(), rel=1e-5)
 
 

@@ -30,7 +30,7 @@ _USUAL_BLOCK = (128, 128)
 _MX_BLOCK_VALUES = 32
 # The four bits of an MXFP4 value are a sign and an index into these.
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_SLICE_VALUES = 2**20  # decoded at a time, so that no tensor is ever held whole in a wider type
+_SLICE_VALUES = 2**18  # decoded at a time, so that no tensor is ever held whole in a wider type
 
 # Scales of activations and of the attention cache. They serve only to compute in fp8, and change no weight.
 _ACTIVATION_SCALE = re.compile(
@@ -295,8 +295,12 @@ def _decode_mxfp4(blocks: Stored, scales: Stored, like: Tensor) -> Tensor:
     every_byte = torch.arange(256)
     pairs = torch.stack([values[every_byte % 16], values[every_byte // 16]], dim=1)
     result = torch.empty(like.shape, dtype=like.dtype)
+    _, inputs, outputs = like.shape
+    slice_outputs = max(1, _SLICE_VALUES // inputs)
     for packed, exponents, decoded in zip(blocks.read(), scales.read(), result, strict=True):
-        expert = pairs.index_select(0, packed.flatten().int()).view(*exponents.shape, _MX_BLOCK_VALUES)
-        expert *= _as_factors(exponents).unsqueeze(-1)
-        decoded.copy_(expert.flatten(1).T)
+        for start in range(0, outputs, slice_outputs):
+            part = slice(start, start + slice_outputs)
+            unpacked = pairs.index_select(0, packed[part].flatten().int()).view(-1, _MX_BLOCK_VALUES)
+            unpacked *= _as_factors(exponents[part]).view(-1, 1)
+            decoded[:, part] = unpacked.view(-1, inputs).T
     return result
