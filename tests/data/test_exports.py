@@ -88,9 +88,9 @@ def test_speakers_with_names_of_their_own(learned, write, name, log):
     assert learned(name, assistant="agent") == LEARNED
 
 
-def test_logged_reasoning_is_not_dropped_in_silence(load, write):
-    corpus = load(write("a.jsonl", [{"messages": [ASK, ANSWER | {"reasoning": "Because."}]}]))
-    assert "with reasoning that the template leaves out" in "\n".join(corpus.summary())
+def test_logged_reasoning_is_learned(learned, write):
+    [text] = learned(write("a.jsonl", [{"messages": [ASK, ANSWER | {"reasoning": "Because."}]}]))
+    assert [text] == learned(write("b.jsonl", [{"messages": [ASK, ANSWER | {"reasoning_content": "Because."}]}]))
 
 
 def test_other_tables_keep_their_words(learned, write):

@@ -35,6 +35,13 @@ def parquet(records):
     return buffer.getvalue()
 
 
+def with_long_window(data):
+    """Packs as `zstd --long=31` does."""
+    parameters = zstandard.ZstdCompressionParameters(window_log=31)
+    packer = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return packer.compress(data) + packer.flush()
+
+
 SAVED = {
     "clean.csv": FAQ,
     "bom.csv": "\ufeff" + FAQ,
@@ -55,6 +62,16 @@ SAVED = {
     "bom.jsonl": "\ufeff" + LINES.replace("}\n", "}\r\n\r\n"),
     "frames.jsonl.zst": b"".join(zstandard.compress(line.encode()) for line in LINES.splitlines(True)),
     "indented.jsonl.zst": zstandard.compress(json.dumps(RECORDS, indent=1).encode()),
+    "long_window.jsonl.zst": with_long_window(LINES.encode()),
+    "notepad.jsonl.txt": LINES,
+    "notepad.csv.txt": FAQ,
+    "lines.txt": LINES,
+    "no_ending": json.dumps(RECORDS, indent=1),
+    "comments.csv": "# Exported: 2015-10-22, 09:00\n# Rows: 2, all\n" + FAQ,
+    "fenced.csv": f"Here it is, as asked:\n\n```csv\n{FAQ}```\nEnjoy, and ask again!\n",
+    "swapped.csv": FAQ.replace("Code?,007", "Answer,ID,Question\n007,2,Code?"),
+    "questions.json": json.dumps({record["question"]: record["answer"] for record in RECORDS}),
+    "questions.jsonl": [{record["question"]: record["answer"]} for record in RECORDS],
     "array.jsonl": json.dumps(RECORDS),
     "bom.json": "\ufeff" + json.dumps(RECORDS, indent=2),
     "lines.json": LINES,
@@ -84,16 +101,37 @@ def test_cells_and_numbers_stay_as_written(learned, write):
     assert learned(name) == [exchange("?", cell) for cell in ("1.10", "1e3", "true")]
 
 
-def test_late_utf8_and_other_encodings_are_never_misread(learned, write):
-    assert "".join(learned(write("late.txt", "plain words " * 90_000 + "café"))).endswith("café<eos>")
-    name = write("russian.txt", "one\nКак дела? Хорошо, спасибо".encode("cp1251"))
-    with pytest.raises(UserError, match=r"russian\.txt: .*--encoding"):
-        learned(name)
-    assert learned(name, encoding="cp1251") == ["one\nКак дела? Хорошо, спасибо<eos>"]
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Čaj stojí tři"),
+        ("cp1251", "one\nКак дела? Хорошо, спасибо"),
+        ("cp1254", "Çay üç lira, teşekkür ederim. Yağmur yağıyor."),
+        ("cp1257", "Arbata kainuoja tris eurus, ačiū. Žąsis skrenda."),
+        ("iso-8859-2", "Dziękuję, są świeże śliwki i gorąca herbata."),
+        ("mac-roman", "Le café coûte très cher à Noël."),
+        ("gbk", "茶要三块钱，谢谢。"),
+        ("utf-16-le", "Tea costs three shells."),
+    ],
+)
+def test_the_encoding_is_detected(learned, write, encoding, text):
+    assert learned(write("a.txt", text.encode(encoding))) == [f"{text}<eos>"]
+
+
+def test_utf8_stays_utf8_under_a_named_encoding(learned, write):
+    write("notes/new.txt", "Dziękuję")
+    write("notes/old.txt", "Dziękuję".encode("cp1250"))
+    assert learned("notes", encoding="cp1250") == ["Dziękuję<eos>"] * 2
+
+
+@pytest.mark.parametrize(("saved_as", "named"), [("utf-8", None), ("utf-8", "cp1250"), ("cp1250", "cp1250")])
+def test_the_first_accent_may_come_late(learned, write, saved_as, named):
+    lines = json.dumps({"text": "plain", "unused": "x" * 2**20}) + '\n{"text": "Dziękuję"}'
+    assert learned(write("a.jsonl", lines.encode(saved_as)), encoding=named) == ["plain<eos>", "Dziękuję<eos>"]
 
 
 @pytest.mark.parametrize(
-    "text", ["- ✅ Run it with `--trust`", "½ cup", "한국어 텍스트", '<meta charset="cp1252"> café']
+    "text", ["- ✅ Run it with `--trust`", "½ cup", "한국어 텍스트", "x +ZeVnLIqe- y", '<meta charset="cp1252"> café']
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_unicode_is_never_taken_for_anything_else(learned, write, text, encoding):
@@ -107,10 +145,8 @@ def test_a_character_may_straddle_the_first_mebibyte(learned, write, encoding, l
     assert learned(write("a.jsonl", lines.encode(encoding)), max_examples=1) == ["é<eos>"]
 
 
-def test_one_broken_byte_does_not_garble_a_utf8_file(learned, write):
+def test_a_broken_byte_in_a_file_named_as_utf8_is_found(learned, write):
     name = write("a.jsonl", '{"text": "a café"}\n'.encode() + b'{"text": "\xff"}\n')
-    with pytest.raises(UserError, match="--encoding utf-8 finds the broken line"):
-        learned(name)
     with pytest.raises(UserError, match=r"a\.jsonl:2: there is a broken character"):
         learned(name, encoding="utf-8")
     assert learned(name, encoding="utf-8", skip_bad=True) == ["a café<eos>"]
@@ -158,10 +194,6 @@ def speakers(*pairs):
 )
 def test_layouts(learned, write, record, expected):
     assert learned(write("a.jsonl", [record])) == learned(write("a.json", json.dumps(record))) == [expected]
-
-
-def test_an_object_of_texts(learned, write):
-    assert learned(write("a.json", '{"first": "one", "second": "two"}')) == ["one<eos>", "two<eos>"]
 
 
 def test_natural_instructions(load, learned, write):
@@ -218,15 +250,22 @@ def test_a_bad_record_is_named_or_skipped_and_counted(load, write, line, reason)
     assert "1 skipped, unreadable (a.jsonl:3)" in "\n".join(corpus.summary())
 
 
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00ff\nsize 12345\n"
 BROKEN = {
     "comma.csv": ('q,a\n"two\nlines",x\nwhy, oh why,y\n', "comma.csv:4: the row has 3 cells"),
     "quote.csv": ('q,a\n1,x\n2,"open\n3,z\n', "quote.csv:3: a cell opens with a double quote"),
     "syntax.json": ('[\n {"text": "a"},\n {"text": oops}\n]', "syntax.json:3: not valid JSON at column 11"),
     "wrapped.json": ('{"data": [\n {"text": "a"},\n {"txet": "b"}\n]}', "wrapped.json:3: .*txet"),
-    "tags.json": ('{"title": "a", "tags": ["b"]}', "tags.json:1: .*columns: title, tags"),
+    "tags.json": ('{"title": "a", "tags": ["b"]}', "tags.json has nothing to score: .*like settings; see --columns"),
+    "splits.json": ('{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "splits.json:1: .*columns: train, test"),
+    "paper.pdf": ("%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>\nendobj\n", "paper.pdf: this is a PDF"),
+    "letter.txt": ("{\\rtf1\\ansi Dear all}", "letter.txt: this is an RTF"),
+    "book.txt": (LFS_POINTER, "book.txt: .*git lfs pull"),
+    "table.parquet": (LFS_POINTER, "table.parquet: .*git lfs pull"),
+    "download.csv": ("<!DOCTYPE html>\n<html>\nbody\nSign in</html>", "download.csv: this is a web page"),
     "short.json": ('[\n {"text": "a"}\n', "short.json:3: .*ends early"),
     "short.txt.gz": (gzip.compress(b"words " * 99)[:-9], "Cannot read short.txt.gz"),
-    "short.txt.zst": (zstandard.compress(b"words " * 99)[:-2], "Cannot read short.txt.zst: it ends early"),
+    "short.txt.zst": (zstandard.compress(b"words " * 99)[:-2], "Cannot read short.txt.zst: .*ended before"),
     "short.parquet": (parquet(RECORDS)[:-9], "Cannot read short.parquet"),
     "book.xlsx": (b"PK\x03\x04\x14" + bytes(30), "book.xlsx: this is not a text file"),
     "header.csv": ("q,a\n", "header.csv has nothing to score"),
@@ -299,3 +338,47 @@ def test_turns_are_joined(learned, write):
     table = write("a.csv", "Conversation ID,Role,Content\n1,user,?\n1,assistant,!\n2,User,?\n2,Assistant,!\n")
     assert learned(table) == learned(write("a.jsonl", [t | {"id": n} for n in (0, 1) for t in TURNS])) == one * 2
     assert learned(table, columns="content") == ["?<eos>", "!<eos>"] * 2
+
+
+@pytest.mark.parametrize(
+    "dressed",
+    [
+        "# Exported: 2015-10-22\n{}",
+        "# Exported: 2015-10-22\n# By: Ann, of Sales\n\n{}",
+        "```csv\n{}```\n",
+        "Sure, here it is:\n```\n{}```\nAnything else?\n",
+    ],
+)
+def test_a_table_of_one_column_is_read_as_the_clean_file(learned, write, dressed):
+    assert learned(write("a.csv", dressed.format("text\nTea\nCake\n"))) == ["Tea<eos>", "Cake<eos>"]
+
+
+def test_a_comment_is_not_listed_as_the_columns(load, write):
+    with pytest.raises(UserError, match=r"a\.csv:2: .*columns: saying\."):
+        load(write("a.csv", "# Exported: 2015-10-22\nsaying\nTea\n"))
+
+
+def test_a_fence_within_a_cell_is_text(learned, write):
+    assert learned(write("a.csv", 'text\n"Run:\n```\nls\n```"\nCake\n')) == ["Run:\n```\nls\n```<eos>", "Cake<eos>"]
+
+
+@pytest.mark.parametrize("broken", ['"open,x', '"a "b" c\nd, e",x'])
+def test_skipping_never_loses_or_invents_rows_after_an_open_quote(load, write, broken):
+    rows = [f"{number},x" for number in range(1000)]
+    rows[10] = broken
+    with pytest.raises(UserError, match=r"a\.csv:12: a cell opens with a double quote"):
+        load(write("a.csv", "\n".join(["q,a", *rows])), skip_bad=True)
+
+
+def test_a_misquoted_row_of_one_line_can_be_skipped(learned, write):
+    assert learned(write("a.csv", 'q,a\n"Hi" there,x\n?,!\n'), skip_bad=True) == [exchange("?", "!")]
+
+
+def test_a_joined_table_with_other_names_is_refused(load, write):
+    with pytest.raises(UserError, match=r"a\.csv:3: .*header of another table"):
+        load(write("a.csv", "question,answer\n?,!\ncompletion,prompt\n!,?\n"), skip_bad=True)
+
+
+def test_a_note_that_begins_with_json_stays_a_note(learned, write):
+    note = '{"text": "a"}\nis how a record looks.'
+    assert learned(write("a.md", note)) == [f"{note}<eos>"]

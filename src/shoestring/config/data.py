@@ -47,7 +47,7 @@ class DataSettings(Section):
     clean_text: bool = setting(False, "Strip Markdown from documents and repair mojibake.")
     skip_bad: bool = setting(False, "Skip and count records that cannot be read, instead of stopping.")
     encoding: Annotated[str, AfterValidator(_known_encoding)] | None = setting(
-        None, "The encoding of files that are not UTF-8, UTF-16 or cp1252."
+        None, "The encoding of the files that are not Unicode. By default it is detected."
     )
     ipfs_gateway: str | None = setting(None, "The gateway for ipfs:// sources. By default $IPFS_GATEWAY or kubo's.")
     ipfs_limit: Bytes = setting(2**30, "The most to fetch for an ipfs:// source, such as 200MiB.")

@@ -1,18 +1,25 @@
-"""Opening a file by its name's ending, and reading its records."""
+"""Opening a file as what it is, and reading its records."""
 
 import codecs
 import gzip
 import io
 import re
+import sys
 import zlib
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Literal
 
 from shoestring.config.data import DataSettings
-from shoestring.data.jsons import json_lines, json_values
+from shoestring.data.jsons import json_lines, json_values, starts_with_records
+from shoestring.data.layouts import LeftOut
 from shoestring.data.records import Account, BadRecord, Numbered, TextFile
 from shoestring.data.tables import table_rows
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 Format = Literal["text", "table", "json", "jsonl", "parquet", "arrow"]
 _ENDINGS: dict[Format, str] = {
@@ -23,42 +30,70 @@ _ENDINGS: dict[Format, str] = {
     "parquet": ".parquet",
     "arrow": ".arrow",
 }
+_FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings.split()}
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _BLOCK_CHARS = 2**20
-_INSIDE_A_CHARACTER = re.compile(rb"[\x80-\xbf]|.?[\xdc-\xdf]", re.DOTALL)  # in UTF-8, or in UTF-16
-_CODECS = {"utf-8-variants": "utf-8", "sloppy-windows-1252": "cp1252"}  # ftfy's own would pass over broken bytes
-_NO_WESTERN_WORD = re.compile("[À-ÿ]{5}")
-_GARBLED = (
-    "this is not text in UTF-8, UTF-16 or cp1252. Name its --encoding, such as cp1251 or gbk. "
-    "If it should be UTF-8, --encoding utf-8 finds the broken line."
-)
+_SAMPLE_BYTES = 2**20
+_NOT_DETECTED = ("utf-7", "hz")  # These are spelled in ASCII, so that a URL or a formula can look like them.
+# These files are made of ordinary characters, but those are not the text that a reader of the file sees.
+_NOT_THEIR_TEXT = {
+    b"%PDF-": "this is a PDF file. Save it as text first.",
+    b"%!PS": "this is a PostScript file. Save it as text first.",
+    b"{\\rtf": "this is an RTF file. Save it as plain text first.",
+    b"version https://git-lfs.": "this is a Git LFS pointer, not the file itself. Fetch that with: git lfs pull.",
+    b"/annex/objects/": "this is a git-annex pointer, not the file itself. Fetch that with: git annex get.",
+}
+_WEB_PAGE = (b"<!doctype html", b"<html")
+_PRIVATE_KEY = re.compile(rb"\s*-----BEGIN [A-Z ]*PRIVATE KEY")
 
 
 class Unreadable(Exception):
     """The file's container is damaged."""
 
 
+DAMAGE = (Unreadable, OSError, EOFError, zlib.error, zstd.ZstdError, UnicodeError)
+
+
 def format_of(name: str) -> Format | None:
+    """The format that a file's name promises."""
     path = PurePosixPath(name.lower())
-    ending = path.with_suffix("").suffix if path.suffix in _COMPRESSED else path.suffix
-    return next((kind for kind, endings in _ENDINGS.items() if ending in endings.split()), None)
+    if path.suffix in _COMPRESSED:
+        path = path.with_suffix("")
+    if path.suffix == ".txt":
+        # Notepad and browsers add this ending to the real one, as in chats.jsonl.txt.
+        inner = _FORMATS.get(path.with_suffix("").suffix)
+        return inner if inner in ("table", "json", "jsonl") else "text"
+    return _FORMATS.get(path.suffix)
 
 
 def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account) -> Numbered:
-    """Each record with its line: a TextFile, a value as JSON would give it, or a BadRecord."""
+    """Yields each record with its line: a TextFile, a value as JSON would give it, a LeftOut or a BadRecord."""
     kind = format_of(name) or "text"
+    head = _unpacked(raw, name).read(_SAMPLE_BYTES)
+    if reason := _why_not_data(head, kind):
+        yield 0, BadRecord(reason)
+        return
+    if _PRIVATE_KEY.match(head):
+        yield 0, LeftOut("skipped, as a private key")
+        return
     if kind in ("parquet", "arrow"):
-        rows = _arrow_rows(raw, kind)
-        yield from enumerate(map(_without_filler, rows), 1)
+        raw.seek(0)
+        yield from enumerate(map(_without_filler, _arrow_rows(raw, kind)), 1)
         return
-    try:
-        encoding = _encoding(_head(_unpacked(raw, name)), settings)
-    except BadRecord as error:
-        yield 0, error
+
+    sample = head
+    if settings.encoding and head.isascii():
+        # Only other bytes than ASCII can show that a file is UTF-8, and so is not what --encoding is for.
+        sample = _first_block_beyond_ascii(_unpacked(raw, name)) or head
+    encoding = _encoding(sample, settings.encoding, account)
+    if encoding is None:
+        yield 0, BadRecord("this is not a text file. Unpack it, or save it as UTF-8 text or CSV.")
         return
-    if encoding != "utf-8":
-        account.describe(encoding)
-    text = io.TextIOWrapper(_unpacked(raw, name), "utf-8-sig" if encoding == "utf-8" else encoding, "surrogateescape")
+    if kind == "text" and starts_with_records(head.decode(encoding, "replace"), settings.columns):
+        account.describe("read as JSON")
+        kind = "json"
+
+    text = io.TextIOWrapper(_unpacked(raw, name), encoding, "surrogateescape")
     match kind:
         case "text":
             yield 0, TextFile(iter(lambda: text.read(_BLOCK_CHARS), ""))
@@ -70,71 +105,54 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
             yield from json_lines(text, settings.columns, account)
 
 
-def _head(stream: BinaryIO) -> bytes:
-    """The first MiB, and the rest of its last character."""
-    head = stream.read(2**20)
-    while _INSIDE_A_CHARACTER.match(more := stream.read(2)) and len(head) < 2**20 + 2**12:
-        head += more
-    return head
+def _why_not_data(head: bytes, kind: Format) -> str | None:
+    """Says what a file is, where its first bytes show that it does not hold what its name promises."""
+    start = head[:256].removeprefix(codecs.BOM_UTF8).lstrip()
+    for signature, reason in _NOT_THEIR_TEXT.items():
+        if start.startswith(signature):
+            return reason
+    if kind != "text" and start.lower().startswith(_WEB_PAGE):
+        return "this is a web page, not the data itself. Download the raw file."
+    return None
 
 
-def _encoding(head: bytes, settings: DataSettings) -> str:
-    """Refuses a file that would be learned as gibberish."""
-    import ftfy
+def _encoding(sample: bytes, named: str | None, account: Account) -> str | None:
+    """The codec to read a file with, or None for a binary file. `named` is for the files that are not Unicode."""
+    import chardet
 
-    named = settings.encoding
-    sample, encoding = (head.decode(named, "ignore"), named) if named else ftfy.guess_bytes(head)
-    if sample[:4096].count("\0") > 4:
-        raise BadRecord("this is not a text file. Unpack it, save it as UTF-8 text or CSV, or name its --encoding.")
-    if not named and not encoding.startswith("utf") and (ftfy.is_bad(sample) or _NO_WESTERN_WORD.search(sample)):
-        raise BadRecord(_GARBLED)
-    return codecs.lookup(_CODECS.get(encoding, encoding)).name
+    # The rest of the file may need a superset of what the sample needs. That of ASCII is UTF-8 here, not cp1252.
+    detected = chardet.detect(
+        sample, max_bytes=_SAMPLE_BYTES, exclude_encodings=_NOT_DETECTED, prefer_superset=not sample.isascii()
+    )
+    encoding = detected["encoding"] and codecs.lookup(detected["encoding"]).name
+    if named and not (encoding or "").startswith("utf"):
+        if encoding != "ascii":
+            account.use("encoding")
+        encoding = codecs.lookup(named).name
+    if encoding in ("ascii", "utf-8", "utf-8-sig"):
+        return "utf-8-sig"
+    if encoding:
+        account.describe(encoding)
+    return encoding
+
+
+def _first_block_beyond_ascii(stream: BinaryIO) -> bytes:
+    while block := stream.read(_SAMPLE_BYTES):
+        if not block.isascii():
+            break
+    return block
 
 
 def _unpacked(raw: BinaryIO, name: str) -> Any:
+    """The file's bytes from their start. Both unpackers join frames, and raise where a file was cut short."""
     raw.seek(0)
-    match Path(name).suffix.lower():
+    match PurePosixPath(name).suffix.lower():
         case ".gz":
             return gzip.GzipFile(fileobj=raw)
         case ".zst" | ".zstd":
-            return io.BufferedReader(_Zstd(raw))
+            # Large dumps are packed with --long=31, which is beyond the default limit.
+            return zstd.ZstdFile(raw, options={zstd.DecompressionParameter.window_log_max: 31})
     return raw
-
-
-class _Zstd(io.RawIOBase):
-    """zstandard's own reader takes a file that was cut short for a whole one."""
-
-    def __init__(self, raw: BinaryIO) -> None:
-        self.parts, self.held = self._parts(raw), memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self.held = self.held or memoryview(next(filter(None, self.parts), b""))
-        count = min(len(buffer), len(self.held))
-        buffer[:count], self.held = self.held[:count], self.held[count:]
-        return count
-
-    @staticmethod
-    def _parts(raw: BinaryIO) -> Iterator[bytes]:
-        import zstandard
-
-        unpacker = zstandard.ZstdDecompressor(max_window_size=2**31)
-        while packed := raw.read(2**12):
-            frame = unpacker.decompressobj()
-            while not frame.eof:
-                if not packed:
-                    raise Unreadable("it ends early")
-                try:
-                    yield frame.decompress(packed)
-                except zstandard.ZstdError as error:
-                    raise Unreadable(str(error)) from None
-                packed = b"" if frame.eof else raw.read(2**12)
-            raw.seek(-len(frame.unused_data), io.SEEK_CUR)
-
-
-DAMAGE = (Unreadable, OSError, EOFError, zlib.error, UnicodeError)
 
 
 def _arrow_rows(raw: BinaryIO, kind: Format) -> Iterator[dict[str, Any]]:

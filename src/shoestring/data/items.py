@@ -1,52 +1,225 @@
-"""What each record of a file means: a document or a conversation."""
+"""What each record of a file means: a document, a conversation, or something that is not to be learned."""
 
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 from shoestring.config.data import DataSettings
 from shoestring.data.exports import read_export
 from shoestring.data.files import format_of, read_file
-from shoestring.data.jsons import is_conversation
-from shoestring.data.layouts import find_layout, no_layout, read_record
-from shoestring.data.messages import read_messages
-from shoestring.data.records import TOO_DEEP, Account, BadRecord, Conversation, Place, TextFile
-from shoestring.data.turns import joined_turns
+from shoestring.data.json_objects import is_conversation, is_sentence
+from shoestring.data.layouts import Layout, LeftOut, find_layout, no_layout
+from shoestring.data.messages import as_text, content_text, read_messages, read_tools, unknown_role
+from shoestring.data.preferences import marked_bad_by, read_pair
+from shoestring.data.records import TOO_DEEP, Account, BadRecord, Conversation, Message, Numbered, Place, TextFile
+from shoestring.data.turns import (
+    Turn,
+    as_history,
+    is_turns,
+    joined_turns,
+    prompt_turns,
+    reply_turns,
+    speaker_of,
+    with_roles,
+)
 
 Item = str | TextFile | Conversation
+
+# Some datasets have a column called "reasoning" that holds a switch or a grade.
+_NOT_REASONING = re.compile(r"on|off|true|false|yes|no|none|null|nan|n/a|low|medium|high|[\d.]*", re.IGNORECASE)
+_WHY_IDLE = {
+    "assistant": "no conversation has speakers with names of their own",
+    "encoding": "every file is Unicode or plain ASCII",
+    "clean_text": "no text needed it",
+    "special_tokens": "no text holds a special token's string",
+    "skip_bad": "every record could be read",
+}
 
 
 def read_items(
     raw: BinaryIO, name: str, file_number: int, settings: DataSettings, account: Account
 ) -> Iterator[tuple[int, Item | BadRecord]]:
-    """Yields each record's line with its meaning, or with the reason why it cannot be used."""
-    records = read_file(raw, name, settings, account)
-    for line, value in joined_turns(records, format_of(name) == "json", settings, account):
-        item: Item | BadRecord
+    """Yields each record's line with its meaning, or with the reason why it cannot be used.
+
+    What can be read but must not be learned is counted in the account instead.
+    """
+    records = _with_questions_apart(read_file(raw, name, settings, account), account)
+    for line, value in joined_turns(records, format_of(name) in ("json", "text", None), settings, account):
+        item: Item | BadRecord | LeftOut
         try:
             item = _item(value, (file_number, line), settings, account)
         except BadRecord as error:
             item = error
         except RecursionError:
             item = BadRecord(TOO_DEEP)
-        yield line, item
+        if isinstance(item, LeftOut):
+            account.count(item.event, (file_number, line))
+        else:
+            yield line, item
 
 
-def _item(value: Any, place: Place, settings: DataSettings, account: Account) -> Item:
-    if isinstance(value, BadRecord):
-        raise value
-    if isinstance(value, (str, TextFile)):
-        return value
-    record = {"messages": value} if is_conversation(value) else value
-    if not isinstance(record, dict):
-        raise BadRecord(f'a record must be an object such as {{"text": "..."}}, not {value!r:.60}.')
-    layout = find_layout(tuple(record), settings.columns)
-    if not (layout and layout.chosen) and (export := read_export(record)):
+def idle_flags(settings: DataSettings, accounts: Sequence[Account], has_chats: bool) -> list[str]:
+    """A line for each reading flag that was given, but made no difference to any of the sources."""
+    used = {flag for account in accounts for flag in account.used_flags}
+    reasons = {flag: why for flag, why in _WHY_IDLE.items() if getattr(settings, flag) and flag not in used}
+    if settings.score == "all" and not has_chats:
+        reasons["score"] = "there are no conversations, and documents are always scored whole"
+    lines = [f"--{flag.replace('_', '-')} changed nothing: {why}." for flag, why in reasons.items()]
+    if settings.chat_template and not has_chats:
+        lines.append("--chat-template changed nothing that is learned: there are no conversations.")
+    return lines
+
+
+def _with_questions_apart(records: Numbered, account: Account) -> Numbered:
+    """SQuAD's record is an article, whose paragraphs each have several questions. Each question becomes a record."""
+    for line, record in records:
+        if not (isinstance(record, dict) and ("paragraphs" in record or "qas" in record)):
+            yield line, record
+            continue
+        paragraphs = record.get("paragraphs", [record])
+        if not (is_turns(paragraphs) and all(isinstance(paragraph.get("qas"), list) for paragraph in paragraphs)):
+            yield line, record
+            continue
+        account.describe("SQuAD")
+        for paragraph in paragraphs:
+            for asked in paragraph["qas"]:
+                match asked:
+                    case {"question": question, "answers": answers}:
+                        yield line, {"question": question, "context": paragraph.get("context"), "answers": answers}
+                    case _:
+                        yield line, BadRecord(f"each of qas needs a question and answers, not {asked!r:.60}.")
+
+
+def _item(value: Any, place: Place, settings: DataSettings, account: Account) -> Item | LeftOut:
+    if not isinstance(value, dict):
+        if isinstance(value, BadRecord):
+            raise value
+        if isinstance(value, str | TextFile | LeftOut):
+            return value
+        if not is_conversation(value):
+            raise BadRecord(f'a record must be an object such as {{"text": "..."}}, not {value!r:.60}.')
+        value = {"messages": value}
+
+    keys = tuple(value)
+    layout = find_layout(keys, settings.columns)
+    if not (layout and layout.is_named) and (export := read_export(value)):
         account.describe(f"exported by {export.app}")
         if export.is_cut:
             account.count("ended before a turn with a picture or a file", place)
         return Conversation(read_messages(export.turns))
+    if not layout and len(keys) == 1 and is_sentence(keys[0]):
+        return _item({"question": keys[0], "answer": value[keys[0]]}, place, settings, account)
     if not layout:
-        raise no_layout(tuple(record), settings.columns)
+        raise no_layout(keys, settings.columns)
+
     account.describe(layout.description)
-    account.used_columns |= layout.chosen
-    return read_record(record, layout, settings)
+    if layout.is_named:
+        account.used_columns = True
+    first = value[layout.columns[0]]
+    if layout.kind == "text" or (layout.kind == "named" and not isinstance(first, list)):
+        return as_text(first, layout.columns[0])
+    if layout.kind == "turn":  # One whose roles are known has been joined to the others by now.
+        raise BadRecord(f"{unknown_role(first)} Or learn it as a document, with --columns TEXT.")
+    if column := marked_bad_by(value, layout):
+        return LeftOut(f"left out, since {column} marks the reply as bad")
+    return _conversation(value, layout, settings, account)
+
+
+def _conversation(record: dict[str, Any], layout: Layout, settings: DataSettings, account: Account) -> Conversation:
+    def messages_of(turns: Any) -> list[Message]:
+        if settings.assistant and is_turns(turns):
+            turns = with_roles(turns, settings.assistant, account)
+        return read_messages(turns)
+
+    *prompt_columns, last_column = layout.columns
+    if layout.kind == "preference":
+        pair = read_pair(record, layout)
+        messages = messages_of(as_history(_history(record, layout) + pair.prompt) + pair.chosen)
+    elif layout.kind == "exchange":
+        prompt = prompt_turns([record[column] for column in prompt_columns], prompt_columns)
+        reply = reply_turns(record[last_column], last_column)
+        messages = messages_of(_history(record, layout) + as_history(prompt) + reply)
+    else:
+        messages = messages_of(_chat_turns(_from_json(record[last_column], last_column)))
+        if layout.reply and messages and messages[-1]["role"] != "assistant":
+            reply = reply_turns(record[layout.reply], layout.reply)
+            messages = as_history(messages) + messages_of(reply)
+
+    if layout.reasoning and messages:
+        _add_reasoning(messages[-1], record[layout.reasoning], layout.reasoning)
+    if layout.system:
+        _add_system(messages, content_text(record[layout.system], layout.system))
+    return Conversation(messages, _tools(record, layout))
+
+
+def _chat_turns(entries: Any) -> Any:
+    """Some files hold a conversation as a list of exchanges, such as {"human": ..., "assistant": ...}."""
+    if not is_turns(entries) or speaker_of(entries[0]):
+        return entries
+    turns = []
+    for entry in entries:
+        layout = find_layout(tuple(entry), ())
+        if not layout or layout.kind != "exchange":
+            turns.append(entry)
+            continue
+        *prompt_columns, reply_column = layout.columns
+        if layout.system and entry[layout.system]:
+            turns.append({"role": "system", "content": entry[layout.system]})
+        turns += prompt_turns([entry[column] for column in prompt_columns], prompt_columns)
+        reply = reply_turns(entry[reply_column], reply_column)
+        if layout.reasoning:
+            _add_reasoning(reply[-1], entry[layout.reasoning], layout.reasoning)
+        turns += as_history(reply) if marked_bad_by(entry, layout) else reply
+    return turns
+
+
+def _history(record: dict[str, Any], layout: Layout) -> list[Turn]:
+    """The turns before the prompt, which are given as turns or as [prompt, reply] pairs."""
+    if not layout.history:
+        return []
+    history = _from_json(record[layout.history], layout.history) or []
+    if is_turns(history):
+        return _chat_turns(history)
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadRecord("history must be a list of turns, or of [prompt, reply] pairs.")
+    turns = []
+    for prompt, reply in history:
+        turns += prompt_turns([prompt], ["history"]) + reply_turns(reply, "history")
+    return turns
+
+
+def _add_reasoning(reply: Message, value: Any, column: str) -> None:
+    steps = value if isinstance(value, list) else [value]
+    reasoning = "\n".join(as_text(step, column) for step in steps)
+    # Datasets often repeat in a column what the reply holds already.
+    has_reasoning = "reasoning_content" in reply or "</think>" in str(reply.get("content"))
+    if reply.get("role") == "assistant" and not has_reasoning and not _NOT_REASONING.fullmatch(reasoning.strip()):
+        reply["reasoning_content"] = reasoning.strip().removeprefix("<think>").removesuffix("</think>").strip()
+
+
+def _add_system(messages: list[Message], system: str) -> None:
+    if not system.strip():
+        return
+    if not messages or messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    elif system.strip() not in messages[0]["content"]:
+        messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+
+
+def _tools(record: dict[str, Any], layout: Layout) -> list[Any]:
+    if layout.tools:
+        return read_tools(_from_json(record[layout.tools], layout.tools))
+    # OpenAI's preference pairs have them beside the prompt's messages.
+    prompt = record[layout.columns[0]]
+    return read_tools(prompt.get("tools")) if isinstance(prompt, dict) else []
+
+
+def _from_json(value: Any, column: str) -> Any:
+    """A table's cell holds a list as JSON."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else []
+    except ValueError as error:
+        raise BadRecord(f"{column} is not valid JSON ({error}). If it is plain text, add --columns.") from None

@@ -7,16 +7,44 @@ from io import StringIO
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from shoestring.data.layouts import find_layout, plain_key
+from shoestring.data.json_objects import (
+    has_credentials,
+    is_conversation,
+    is_sentence,
+    list_key,
+    names_entries,
+    shape_of,
+    task_record,
+)
+from shoestring.data.layouts import LeftOut, find_layout
 from shoestring.data.messages import WrittenFloat
 from shoestring.data.records import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Account, BadRecord, Numbered
 
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda _: None, strict=False)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_FIRST_OBJECT = re.compile(r"[\s\[]*(?=\{)")
 
 
-class BrokenJson(Exception):
+class BrokenFile(Exception):
     """A fault after which no later record can be found. Its arguments are the line and the reason."""
+
+
+BrokenJson = BrokenFile
+
+
+def starts_with_records(head: str, wanted: tuple[str, ...]) -> bool:
+    """Whether a file whose name promises plain text is JSON that must not be learned with its syntax."""
+    opening = _FIRST_OBJECT.match(head)
+    if not opening:
+        return False
+    try:
+        first, end = _DECODER.raw_decode(head, opening.end())
+    except (ValueError, RecursionError):
+        return False
+    following = _NOT_SPACE.search(head, end)
+    if following and following[0] not in ",[]{":  # A note may begin with an example, or with front matter.
+        return False
+    return bool(find_layout(tuple(first), wanted) or has_credentials(first) or shape_of(first, wanted) == "entries")
 
 
 def json_lines(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbered:
@@ -47,11 +75,12 @@ def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already
         line = cursor.line
         try:
             value = None if opener == "[" else cursor.value()
-        except BrokenJson as error:
+        except BrokenFile as error:
             if opener != "{" or error.args[1] != TOO_LARGE:
                 raise
             account.describe("the values of a JSON object")
-            yield from cursor.values()
+            for line, key, value in cursor.entries():
+                yield line, {key: value} if isinstance(value, str) and is_sentence(key) else value
             continue
         if opener == "[":
             items = cursor.items()
@@ -68,37 +97,28 @@ def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already
         first = False
 
 
-def is_conversation(value: Any) -> bool:
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return False
-    keys = set(map(plain_key, value[0]))
-    return "role" in keys or {"from", "value"} <= keys
-
-
 def _unwrapped(whole: Any, cursor: "_Cursor", wanted: tuple[str, ...], account: Account) -> Numbered:
-    """A file that is one object. `cursor` reads it again, to give each record inside its own line."""
-    lists = [key for key, value in whole.items() if isinstance(value, list) and value]
-    holders = [key for key in lists if isinstance(whole[key][0], dict) or len(whole) == 1]
-    if isinstance(whole.get("Definition"), list | str) and "Instances" in holders:
-        account.describe("Natural Instructions")
-        yield from ((line, _instance(whole["Definition"], item)) for line, item in cursor.values("Instances"))
-    elif find_layout(tuple(whole), wanted) or "chat_messages" in whole:
-        yield cursor.line, whole
-    elif len(holders) == 1:
-        yield from cursor.values(holders[0])
-    elif {type(value) for value in whole.values()} in ({str}, {dict}):
-        account.describe("the values of a JSON object")
-        yield from cursor.values()
-    else:
-        yield cursor.line, whole
-
-
-def _instance(definition: Any, instance: Any) -> Any:
-    match instance:
-        case {"input": asked, "output": [answer, *_] | (str() as answer)}:
-            parts = definition if isinstance(definition, list) else [definition]
-            return {"instruction": "\n".join(map(str, parts)), "input": asked, "output": answer}
-    return BadRecord(f"an instance needs an input and an output, not {instance!r:.60}.")
+    """The records of a file that is one object. `cursor` reads it again, to give each record inside its own line."""
+    match shape_of(whole, wanted):
+        case "record":
+            yield cursor.line, whole
+        case "list":
+            yield from ((line, item) for line, _, item in cursor.entries(list_key(whole)))
+        case "values":
+            account.describe("the values of a JSON object, without its keys")
+            yield from ((line, value) for line, _, value in cursor.entries())
+        case "entries":
+            account.describe("the keys and values of a JSON object")
+            names = ("key", "value") if names_entries(wanted) else ("prompt", "reply")
+            yield from ((line, dict(zip(names, entry, strict=True))) for line, *entry in cursor.entries(mixed=True))
+        case "tasks":
+            account.describe("Natural Instructions")
+            for line, _, instance in cursor.entries("Instances"):
+                yield line, task_record(whole["Definition"], instance)
+        case "credentials":
+            yield 0, LeftOut("skipped, as JSON that holds credentials")
+        case "settings":
+            yield 0, LeftOut("skipped, as JSON that looks like settings; see --columns")
 
 
 class _Cursor:
@@ -125,13 +145,13 @@ class _Cursor:
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.window) - 10
                 if cut_short and len(self.window) - self.at > MAX_RECORD_CHARS:
-                    raise BrokenJson(self.line, TOO_LARGE) from None
+                    raise BrokenFile(self.line, TOO_LARGE) from None
                 if cut_short and self._widen():
                     continue
                 self._advance(error.pos)
-                raise BrokenJson(self.line, _reason(error, self.column)) from None
+                raise BrokenFile(self.line, _reason(error, self.column)) from None
             except (ValueError, RecursionError) as error:
-                raise BrokenJson(self.line, _reason(error, self.column)) from None
+                raise BrokenFile(self.line, _reason(error, self.column)) from None
             if end < len(self.window) or not self._widen():  # a number may go on past the window
                 self.start = self.at
                 self._advance(end)
@@ -141,19 +161,26 @@ class _Cursor:
         for _ in self._members("]"):
             yield self.line, self.value()
 
-    def values(self, only: str | None = None) -> Numbered:
-        """The items of the list under the key `only`; or else an object's one list, or its values of one kind."""
-        line, kind = self.line, ""
+    def entries(self, only: str | None = None, mixed: bool = False) -> Iterator[tuple[int, str, Any]]:
+        """Yields the line, key and value of each entry of an object, with a list taken apart into its items.
+
+        `only` names the one key to read. Without it, the object must hold one list or values of one kind, unless they
+        may be `mixed`: anything else is a single record, and is read this way only because it is too large.
+        """
+        first_line = self.line
+        kind = ""
         for _ in self._members("}"):
             key = self.value()
             self._expect(":")
-            if only is None and kind and (kind == "[" or self.peek() != kind):
-                raise BrokenJson(line, TOO_LARGE)
+            if only is None and not mixed and kind and (kind == "[" or self.peek() != kind):
+                raise BrokenFile(first_line, TOO_LARGE)
             kind = self.peek()
             if only not in (None, key):
                 self.value()
+            elif kind == "[":
+                yield from ((line, key, item) for line, item in self.items())
             else:
-                yield from self.items() if kind == "[" else [(self.line, self.value())]
+                yield self.line, key, self.value()
 
     def _members(self, closer: str) -> Iterator[None]:
         self._advance(self.at + 1)
@@ -166,7 +193,7 @@ class _Cursor:
     def _expect(self, mark: str) -> None:
         if self.peek() != mark:
             found = "the file ends early" if not self.peek() else f"expected {mark!r}"
-            raise BrokenJson(self.line, f"not valid JSON at column {self.column}: {found}.")
+            raise BrokenFile(self.line, f"not valid JSON at column {self.column}: {found}.")
         self._advance(self.at + 1)
 
     def _advance(self, to: int) -> None:

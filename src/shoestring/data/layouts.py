@@ -1,83 +1,230 @@
-"""Recognising a record's layout from its keys, and reading it as a document or a conversation."""
+"""Recognising a record's layout from its keys."""
 
-import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Literal
 
-from shoestring.config.data import DataSettings
-from shoestring.data.messages import as_text, read_messages, read_tools, role_of, unknown_role
-from shoestring.data.records import BadRecord, Conversation
+from shoestring.data.records import BadRecord
 
-_CHATS = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
-_PROMPTS = ("instruction", "prompt", "question", "input", "query", "problem", "user", "human", "q")
-_REPLIES = ("output", "completion", "answer", "response", "target", "reply", "solution", "assistant", "a")
-_CONTEXTS = ("input", "context")
-_SYSTEMS = ("system", "system_prompt")
-_TEXTS = ("text", "content", "document", "body")
-SPEAKER, SAID = "role|from|speaker|sender|author", "content|value|text|message|body"  # the keys of a turn
-_OPTION = re.compile(r"b|(option|choice)(s|_?[b2])")  # of a quiz, whose answer means nothing without them
+# Each pattern matches whole keys, as `plain_key` spells them.
+_CHAT = "messages|(conversation|chat|dialogue|dialog)s?"
+_PROMPT = "(instruction|prompt|question|input|query|problem|user|human|q)s?"
+_REPLY = "(output|completion|answer|response|target|reply|solution|assistant|a|ideal)s?"
+_CONTEXT = "(input|context|passage)s?"
+_TEXT = "(text|content|document|body)s?"
+_SYSTEM = "system(_prompt|_message)?s?"
+_TOOLS = "tools|functions"
+_REASONING = (
+    r"(?!(is|has|use|enable)_)(\w+_)?(cot|reasoning|think|thinking|thought|rationale)s?"
+    "(_(content|trace|process|trajectory|steps|chain))?"
+)
+_LABEL = "(label|category|class|intent|sentiment)s?(_(text|name|id))?"
+_DERIVED_TEXT = "summary|translation"
+_BOOKKEEPING = r"(\w+_)?(id|idx|index)|#|no\.?|nr\.?|split|unnamed:_0|"
+_ANSWER = "(response|output|answer|completion|reply|text|message|conversation)s?"
+_CHOSEN = f"({_ANSWER}_)?(chosen|preferred|accepted)(_{_ANSWER})?|response_j"
+_REJECTED = f"({_ANSWER}_)?(rejected|reject|non_preferred|dispreferred)(_{_ANSWER})?|response_k"
+REPLY_LABEL = "label|kto_tag"  # Beside a prompt and a reply, this says whether the reply is a good one.
+_VERDICT = (
+    f"{REPLY_LABEL}|(is_)?(correct|good|approved|accepted|chosen|preferred|desirable|helpful)"
+    "|rating|feedback|thumbs|vote|train|loss|(loss_)?weight"
+)
+_OPTION = "b|(option|choice)(s|_?[b2])"  # A quiz's answer means nothing without its options.
+SPEAKER = "role|from|speaker|sender|author"
+SAID = "content|value|text|message|body"
+PROMPT_OR_REPLY = re.compile(f"{_PROMPT}|{_REPLY}")
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Stands in the place of something that is readable, but must not be learned. It is counted under `event`."""
+
+    event: str
 
 
 @dataclass(frozen=True)
 class Layout:
-    kind: Literal["text", "chat", "pair", "named", "turn"]  # "named" is one column that holds either of the first two
-    columns: tuple[str, ...]  # of a pair: the parts of the prompt, then the reply
-    system: str | None
-    tools: str | None
-    history: str | None
-    description: str
-    chosen: bool  # by --columns
+    """Which keys of a record hold what.
+
+    | kind | columns |
+    | text | The document |
+    | chat | A list of turns |
+    | named | One column from --columns, which holds either of those |
+    | exchange | The parts of the prompt, then the reply |
+    | preference | The parts of the prompt, if there is one, then the chosen reply |
+    | turn | A speaker and what they said |
+    """
+
+    kind: Literal["text", "chat", "named", "exchange", "preference", "turn"]
+    columns: tuple[str, ...]
+    is_named: bool = False  # Whether --columns gave them.
+    rejected: str | None = None  # The reply that a preference pair ranks lower.
+    reply: str | None = None  # The answer to a chat that ends with a prompt.
+    reasoning: str | None = None
+    verdicts: tuple[str, ...] = ()  # Columns that may say that the reply is a bad one.
+    system: str | None = None
+    tools: str | None = None
+    history: str | None = None
+    description: str = ""
 
 
+@lru_cache(maxsize=4096)
 def plain_key(key: str) -> str:
+    """Spells "System Prompt", "system-prompt" and "system_prompt" alike."""
     return re.sub(r"[\s_-]+", "_", key.strip().casefold())
 
 
+def keys_like(keys: Sequence[str], pattern: str) -> list[str]:
+    return [key for key in keys if re.fullmatch(pattern, plain_key(key))]
+
+
 def key_like(keys: Sequence[str], pattern: str) -> str | None:
-    return next((key for key in keys if re.fullmatch(pattern, plain_key(key))), None)
+    return next(iter(keys_like(keys, pattern)), None)
 
 
 @lru_cache(maxsize=256)
 def find_layout(keys: tuple[str, ...], wanted: tuple[str, ...]) -> Layout | None:
     """The layout of records with these keys, or None where there is none or more than one."""
+    layout = _named_layout(keys, wanted)
+    if not layout:
+        is_preference = key_like(keys, _CHOSEN) and key_like(keys, _REJECTED)
+        layout = _preference_layout(keys) if is_preference else _usual_layout(keys)
+    if layout and layout.kind not in ("text", "turn"):
+        layout = _with_other_columns(layout, keys)
+    return layout and replace(layout, description=_description(layout, keys))
+
+
+def _named_layout(keys: Sequence[str], wanted: Sequence[str]) -> Layout | None:
     plain = [plain_key(key) for key in keys]
-
-    def having(names: Sequence[str]) -> list[str]:
-        return [key for key, name in zip(keys, plain, strict=True) if name in names or name.removesuffix("s") in names]
-
-    chosen = bool(wanted) and all(plain.count(plain_key(name)) == 1 for name in wanted)
-    prompts, replies, chats = having(_PROMPTS), having(_REPLIES), having(_CHATS)
-    contexts = having(_CONTEXTS)
-    leading = [key for key in prompts if key not in contexts] or prompts
-    kind: Any
-    if chosen:
-        kind, columns = "pair" if wanted[1:] else "named", [keys[plain.index(plain_key(name))] for name in wanted]
-    elif len(chats) == 1:
-        kind, columns = "chat", chats
-    elif len(leading) == len(replies) == 1 and not any(map(_OPTION.fullmatch, plain)):
-        kind, columns = "pair", [*leading, *(key for key in contexts if key not in leading), *replies]
-    elif len(texts := having(_TEXTS[:1]) or having(_TEXTS)) == 1 and not (prompts or replies or chats):
-        kind, columns = "text", texts
-    elif (speaker := key_like(keys, SPEAKER)) and (said := key_like(keys, "message")):
-        kind, columns = "turn", [speaker, said]
-    else:
+    if not wanted or any(plain.count(plain_key(name)) != 1 for name in wanted):
         return None
-    system, tools, history = (
-        next((key for key in having(names) if key not in columns and kind != "text"), None)
-        for names in (_SYSTEMS, ("tools", "functions"), ("history",) if kind == "pair" else ())
-    )
-    if kind == "pair":
-        family = "Alpaca: " if plain_key(columns[0]) == "instruction" else ""
-        description = f"{family}{' + '.join(columns[:-1])} → user, {columns[-1]} → assistant"
+    *parts, last = (keys[plain.index(plain_key(name))] for name in wanted)
+    reasoning = key_like(parts[1:], _REASONING)
+    columns = (*(part for part in parts if part != reasoning), last)
+    rejected = key_like([key for key in keys if key not in columns], _REJECTED)
+    if rejected and key_like([last], _CHOSEN):
+        return Layout("preference", columns, is_named=True, rejected=rejected, reasoning=reasoning)
+    return Layout("exchange" if parts else "named", columns, is_named=True, reasoning=reasoning)
+
+
+def _preference_layout(keys: Sequence[str]) -> Layout | None:
+    chosen = keys_like(keys, "chosen") or keys_like(keys, _CHOSEN)
+    rejected = keys_like(keys, "rejected") or keys_like(keys, _REJECTED)
+    if len(chosen) != 1 or len(rejected) != 1:
+        return None
+    prompts = _prompt_columns(keys)
+    chats = keys_like(keys, _CHAT)
+    if len(chats) > 1:
+        return None
+    if chats:
+        prompts = chats
+    elif prompts is None:
+        return None
+    elif not prompts:
+        prompts = keys_like(keys, f"{_CONTEXT}|{_TEXT}")
+    return Layout("preference", (*prompts, *chosen), rejected=rejected[0])
+
+
+def _usual_layout(keys: Sequence[str]) -> Layout | None:
+    chats = keys_like(keys, _CHAT)
+    replies = keys_like(keys, _REPLY)
+    if len(chats) == 1:
+        replies = replies or keys_like(keys, _CHOSEN)
+        # Among several, none is known to answer the chat.
+        return Layout("chat", (chats[0],), reply=replies[0] if len(replies) == 1 else None)
+
+    prompts = _prompt_columns(keys)
+    is_quiz = bool(key_like(keys, _OPTION))
+    if prompts and len(replies) == 1 and not is_quiz:
+        return Layout("exchange", (*prompts, replies[0]))
+
+    labels = keys_like(keys, _LABEL)
+    if prompts and not replies:
+        return _labelled_layout(keys, prompts, labels or keys_like(keys, _CHOSEN)) or _turn_layout(keys, "message")
+
+    texts = keys_like(keys, "texts?") or keys_like(keys, _TEXT)
+    if len(texts) != 1 or prompts != [] or replies or chats or key_like(keys, f"{_CHOSEN}|{_REJECTED}"):
+        return _turn_layout(keys, "message")
+    if labels:
+        is_turn = bool(key_like(keys, "role|speaker|sender"))
+        return _turn_layout(keys, SAID) if is_turn else _labelled_layout(keys, texts, labels)
+    return _labelled_layout(keys, texts, keys_like(keys, _DERIVED_TEXT)) or Layout("text", (texts[0],))
+
+
+def _turn_layout(keys: Sequence[str], said_pattern: str) -> Layout | None:
+    speaker = key_like(keys, SPEAKER)
+    said = key_like(keys, said_pattern)
+    return Layout("turn", (speaker, said)) if speaker and said else None
+
+
+def _prompt_columns(keys: Sequence[str]) -> list[str] | None:
+    """The prompt, then the columns that give its context. None where several columns could be the prompt."""
+    prompts = keys_like(keys, _PROMPT)
+    contexts = keys_like(keys, _CONTEXT)
+    leading = [key for key in prompts if key not in contexts] or prompts
+    if len(leading) > 1:
+        return None
+    if not leading:
+        return []
+    return [*leading, *(key for key in contexts if key not in leading)]
+
+
+def _labelled_layout(keys: Sequence[str], prompts: Sequence[str], labels: Sequence[str]) -> Layout | None:
+    """A text whose reply is its label.
+
+    With any further column, the label could as well be a note about a document, or judge something else than the text.
+    """
+    others = [key for key in keys if key not in (*prompts, *labels)]
+    if others != keys_like(others, f"{_BOOKKEEPING}|{_SYSTEM}|{_REASONING}"):
+        return None
+    # A label may be given twice, as a number and in words.
+    labels = keys_like(labels, r"\w+_(text|name)") or keys_like(labels, r"(?!\w+_id$)\w+") or labels
+    return Layout("exchange", (*prompts, labels[0])) if len(labels) == 1 else None
+
+
+def _with_other_columns(layout: Layout, keys: Sequence[str]) -> Layout | None:
+    """Adds the columns that belong to a conversation without being its prompt or reply."""
+    others = [key for key in keys if key not in (*layout.columns, layout.rejected, layout.reasoning)]
+    if not layout.is_named:
+        reasonings = keys_like(others, _REASONING)
+        if len(reasonings) > 1:
+            return None
+        layout = replace(layout, reasoning=next(iter(reasonings), None))
+    if layout.kind != "preference":
+        # Where a label is the reply, another one only spells it differently.
+        verdicts = [] if key_like(layout.columns[-1:], _LABEL) else keys_like(others, _VERDICT)
+        layout = replace(layout, verdicts=tuple(verdicts), rejected=key_like(others, _REJECTED))
+    if layout.kind in ("exchange", "preference"):
+        layout = replace(layout, history=key_like(others, "history"))
+    return replace(layout, system=key_like(others, _SYSTEM), tools=key_like(others, _TOOLS))
+
+
+def _description(layout: Layout, keys: Sequence[str]) -> str:
+    *parts, last = layout.columns
+    reply = f"{layout.reasoning} (as reasoning) + {last}" if layout.reasoning else last
+    exchange = f"{' + '.join(parts)} → user, {reply} → assistant"
+    if layout.kind == "preference":
+        how = f"preference pairs: {exchange if parts else f'read from {reply}'}"
+    elif layout.kind == "exchange":
+        how = f"Alpaca: {exchange}" if plain_key(parts[0]) == "instruction" else exchange
     else:
-        description = f"{'ShareGPT ' if plain_key(columns[0]) == 'conversations' else ''}{columns[0]}"
-        description = f"read from {description}"
-    if unused := [key for key in keys if key.strip() and key not in (*columns, system, tools, history)]:
-        description += f"; not used: {listing(unused, 6)}"
-    return Layout(kind, tuple(columns), system, tools, history, description, chosen)
+        first = layout.columns[0]
+        how = f"read from ShareGPT {first}" if plain_key(first) == "conversations" else f"read from {first}"
+        if layout.reply:
+            how += f", with {layout.reply} as the reply to a last prompt"
+        if layout.reasoning:
+            how += f", with {layout.reasoning} as the last reply's reasoning"
+    used = [*layout.columns, layout.reply, layout.reasoning, layout.system, layout.tools, layout.history]
+    if layout.rejected and layout.kind != "named":
+        how += f", and {layout.rejected} is not learned"
+        used.append(layout.rejected)
+    if not layout.is_named and (label := key_like(layout.verdicts, REPLY_LABEL)):
+        how += f", where {label} is true"
+        used.append(label)
+    unused = [key for key in keys if key.strip() and key not in used]
+    return f"{how}; not used: {listing(unused, 6)}" if unused else how
 
 
 def no_layout(keys: Sequence[str], wanted: Sequence[str]) -> BadRecord:
@@ -92,73 +239,3 @@ def no_layout(keys: Sequence[str], wanted: Sequence[str]) -> BadRecord:
 def listing(names: Sequence[str], most: int) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(" ".join(name[:60].split()) for name in names[:most]) + more
-
-
-def read_record(record: dict[str, Any], layout: Layout, settings: DataSettings) -> str | Conversation:
-    values = [record[column] for column in layout.columns]
-    if layout.kind == "turn":  # one whose roles are known has been joined to the others by now
-        raise BadRecord(f"{unknown_role(values[0])} Or learn it as a document, with --columns TEXT.")
-    if layout.kind == "chat" and isinstance(values[0], str):  # a table's cell holds it as JSON
-        values = [_from_json(values[0], layout.columns[0])]
-    if layout.kind == "text" or (layout.kind == "named" and not isinstance(values[0], list)):
-        return as_text(values[0], layout.columns[0])
-    if layout.kind == "pair":
-        turns = _history(record[layout.history] if layout.history else None) + _pair(values, layout.columns)
-    else:
-        turns = values[0]
-    if _is_turns(turns):
-        turns = [_adapted(turn, settings) for turn in turns]
-    messages = read_messages(turns)
-    system = as_text(record[layout.system], layout.system) if layout.system else ""
-    if system.strip() and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, {"role": "system", "content": system})
-    tools = record[layout.tools] if layout.tools else None
-    return Conversation(messages, read_tools(_from_json(tools, "tools") if isinstance(tools, str) else tools))
-
-
-def with_role(record: Any, assistants: Sequence[str]) -> Any:
-    """--assistant: where the record is a turn, those speakers give the replies, and other names are the user."""
-    if not isinstance(record, dict) or not (speaker := key_like(tuple(record), SPEAKER)):
-        return record
-    is_assistant = str(record[speaker]).strip().casefold() in map(str.casefold, assistants)
-    return record | {speaker: "assistant" if is_assistant else record[speaker] if role_of(record[speaker]) else "user"}
-
-
-def as_turn(record: dict[str, Any], speaker: str | None, said: str | None) -> dict[str, Any]:
-    return {{speaker: "role", said: "content"}.get(key, key): value for key, value in record.items()}
-
-
-def _adapted(turn: dict[str, Any], settings: DataSettings) -> dict[str, Any]:
-    if settings.assistant and "role" not in turn:
-        turn = as_turn(turn, key_like(tuple(turn), SPEAKER), key_like(tuple(turn), SAID))
-    if isinstance(turn.get("reasoning"), str):  # as vLLM and OpenRouter log it
-        turn = {"reasoning_content": turn["reasoning"]} | turn
-    return with_role(turn, settings.assistant) if settings.assistant else turn
-
-
-def _pair(values: list[Any], columns: Sequence[str]) -> list[Any]:
-    *parts, reply = values
-    if len(parts) == 1 and _is_turns(parts[0]):
-        asked = [turn | {"weight": 0} for turn in parts[0]]
-    else:
-        texts = [as_text(part, column) for part, column in zip(parts, columns, strict=False)]
-        asked = [{"role": "user", "content": "\n\n".join(text for text in texts if text.strip())}]
-    return asked + (reply if _is_turns(reply) else [{"role": "assistant", "content": as_text(reply, columns[-1])}])
-
-
-def _is_turns(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) for turn in value)
-
-
-def _history(pairs: Any) -> list[Any]:
-    pairs = (_from_json(pairs, "history") if isinstance(pairs, str) else pairs) or []
-    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise BadRecord("history must be a list of [prompt, reply] pairs.")
-    return [turn for pair in pairs for turn in _pair(pair, ("history", "history"))]
-
-
-def _from_json(text: str, column: str) -> Any:
-    try:
-        return json.loads(text) if text.strip() else []
-    except ValueError as error:
-        raise BadRecord(f"{column} is not valid JSON ({error}). If it is plain text, add --columns.") from None

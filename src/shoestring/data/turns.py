@@ -1,46 +1,127 @@
-"""Joining conversations that were saved with one turn to a record."""
+"""Turns as files spell them: made from columns, given roles by --assistant, or joined from one a record."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, islice
-from typing import Any
+from typing import Any, TypeGuard
 
 from shoestring.config.data import DataSettings
-from shoestring.data.layouts import SAID, SPEAKER, as_turn, find_layout, key_like, listing, plain_key, with_role
-from shoestring.data.messages import MAX_MESSAGES, REASONING_KEYS, role_of, unknown_role
+from shoestring.data.layouts import SAID, SPEAKER, find_layout, key_like, listing, plain_key
+from shoestring.data.messages import MARK_KEYS, MAX_MESSAGES, REASONING_KEYS, as_text, role_of, unknown_role
 from shoestring.data.records import Account, BadRecord, Numbered
 
 _CONVERSATION = "(conversation|conv|chat|dialog|dialogue|session|thread)_?(id|no|number)?"
 _POSITION = "(turn|message)_?(index|idx|no|number)|turn(_?id)?|order|position"
-_OF_A_TURN = ("id", "name", "weight", "timestamp", "tool_calls", "tool_call_id", "function_call", *REASONING_KEYS)
+_OF_A_TURN = ("id", "name", "timestamp", "tool_calls", "tool_call_id", "function_call", *REASONING_KEYS, *MARK_KEYS)
 _SAMPLE_RECORDS = 21
 _AS_TEXT = "To learn each record as a document instead, add --columns TEXT."
+
+Turn = dict[str, Any]  # As the file has it. `read_messages` makes a Message of it.
+
+
+def is_turns(value: Any) -> TypeGuard[list[Turn]]:
+    return isinstance(value, list) and bool(value) and all(isinstance(turn, dict) for turn in value)
+
+
+def speaker_of(turn: Turn) -> Any:
+    if "role" in turn:
+        return turn["role"]
+    return turn.get(key_like(tuple(turn), SPEAKER) or "role")
+
+
+def prompt_turns(values: Sequence[Any], columns: Sequence[str]) -> list[Turn]:
+    """The turns that one column holds, or else the columns' texts as one turn of the user."""
+    if len(values) == 1:
+        turns = values[0].get("messages") if isinstance(values[0], dict) else values[0]
+        if is_turns(turns):
+            return list(turns)
+    texts = [as_text(value, column) for value, column in zip(values, columns, strict=True)]
+    return [{"role": "user", "content": "\n\n".join(text for text in texts if text.strip())}]
+
+
+def reply_turns(value: Any, column: str) -> list[Turn]:
+    match value:
+        case str():
+            pass
+        case {"text": list(answers), "answer_start": _}:
+            # SQuAD lists the answers of several people, and none where the context has no answer.
+            value = answers[0] if answers else ""
+        case [{"text": answer, "answer_start": _}, *_]:
+            value = answer
+        case []:
+            value = ""
+        case [dict(), *_] if is_turns(value):
+            return list(value)
+        case dict() if speaker_of(value):
+            return [value]
+    return [{"role": "assistant", "content": as_text(value, column)}]
+
+
+def as_history(turns: list[Turn]) -> list[Turn]:
+    """Replies within a prompt are not what the record teaches."""
+    return [turn if turn.get("role") in ("system", "user", "tool") else turn | {"weight": 0} for turn in turns]
+
+
+def with_roles(turns: list[Turn], assistants: Sequence[str], account: Account) -> list[Turn]:
+    """Applies --assistant to a conversation, whose keys may be such as "speaker" and "text"."""
+    renamed = []
+    for turn in turns:
+        if "role" not in turn:
+            turn = _as_turn(turn, key_like(tuple(turn), SPEAKER), key_like(tuple(turn), SAID))
+        renamed.append(_with_role(turn, assistants, account))
+    return renamed
+
+
+def _with_role(record: Any, assistants: Sequence[str], account: Account) -> Any:
+    """Where the record is a turn, the speakers in `assistants` give the replies, and other names are the user."""
+    speaker = key_like(tuple(record), SPEAKER) if assistants and isinstance(record, dict) else None
+    if not speaker:
+        return record
+    name = record[speaker]
+    is_assistant = str(name).strip().casefold() in map(str.casefold, assistants)
+    role = "assistant" if is_assistant else role_of(name) or "user"
+    if role == role_of(name):
+        return record
+    account.use("assistant")
+    return record | {speaker: role}
+
+
+def _as_turn(record: dict[str, Any], speaker: str | None, said: str | None) -> Turn:
+    new_names = {speaker: "role", said: "content"}
+    return {new_names.get(key, key): value for key, value in record.items()}
 
 
 def joined_turns(records: Numbered, is_json: bool, settings: DataSettings, account: Account) -> Numbered:
     """The same records; or, where they are turns, a list of turns for each conversation."""
     top = list(islice(records, 1))
     keys = tuple(top[0][1]) if top and isinstance(top[0][1], dict) else ()
-    speaker, said, group = (key_like(keys, pattern) for pattern in (SPEAKER, SAID, _CONVERSATION))
+    speaker = key_like(keys, SPEAKER)
+    said = key_like(keys, SAID)
     layout = find_layout(keys, settings.columns)
-    if not (speaker and said) or (layout and (layout.chosen or layout.kind == "pair")):
+    if not (speaker and said) or (layout and (layout.is_named or layout.kind in ("exchange", "preference"))):
         return chain(top, records)
-    if settings.assistant:
-        top, records = [], ((line, with_role(record, settings.assistant)) for line, record in chain(top, records))
-    top += islice(records, _SAMPLE_RECORDS - len(top))
-    sample, records = [record for _, record in top if isinstance(record, dict)], chain(top, records)
+
+    top += islice(records, _SAMPLE_RECORDS - 1)
+    records = chain(top, records)
+    # These may yet prove to be documents, so the look at them does not count as a use of --assistant.
+    sample = [_with_role(record, settings.assistant, Account()) for _, record in top if isinstance(record, dict)]
+    group = key_like(keys, _CONVERSATION)
     is_openai = (plain_key(speaker), plain_key(said)) == ("role", "content")
     has_both_sides = {"user", "assistant"} <= {role_of(record.get(speaker)) for record in sample}
     if not (is_openai or has_both_sides or (group and settings.assistant)):
         if group:
             account.describe(f"a document a turn; to learn replies, name a {speaker} with --assistant")
-        return records  # such as job titles, or the senders of letters
+        return records  # The "speakers" are such as job titles, or the senders of letters.
+
     group = group or key_like(keys, "(ticket|case)_?(id|no|number)?")
-    if not group and (key := key_like(keys, "id")) and len({str(record.get(key)) for record in sample}) < len(sample):
-        group = key
+    record_id = key_like(keys, "id")
+    if not group and record_id and len({str(record.get(record_id)) for record in sample}) < len(sample):
+        group = record_id
     if not group and not (is_json and all(key in (speaker, said) or plain_key(key) in _OF_A_TURN for key in keys)):
         reason = f"each record is one turn, but none of {listing(keys, 30)} says which conversation it belongs to."
         return ((line, BadRecord(f"{reason} Add a conversation_id. {_AS_TEXT}")) for line, _ in records)
     account.describe(f"turns joined by {group}" if group else "a list of turns")
+    if settings.assistant:
+        records = ((line, _with_role(record, settings.assistant, account)) for line, record in records)
     return _conversations(records, speaker, said, group)
 
 
@@ -65,7 +146,7 @@ def _conversations(records: Numbered, speaker: str, said: str, group: str | None
         elif fault := next(_faults(turns, speaker), None):
             yield lines[fault[0]], fault[1]
         else:
-            yield lines[0], [as_turn(turn, speaker, said) for turn in turns]
+            yield lines[0], [_as_turn(turn, speaker, said) for turn in turns]
         seen.add(name)
 
 
