@@ -15,16 +15,16 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from shoestring import atomic
 from shoestring.engine.engine import Engine
 from shoestring.errors import ShoestringError
 from shoestring.models import save
+from shoestring.models.deferring import Stored
+from shoestring.models.description import Description, Training
 from shoestring.models.load import open_safetensors
 from shoestring.optim.formats import derive_seed
 from shoestring.planning.cost import CHECKPOINT_FILE_BYTES
-from shoestring.planning.plan import STORED_DTYPES
 from shoestring.run_folder import FORMAT_VERSION, MANIFEST, Checkpoint, checksums
 from shoestring.terminal import size
 
@@ -32,7 +32,12 @@ Shards = Iterator[dict[str, Tensor]]
 
 
 def save_checkpoint(
-    path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: save.Training, facts: Mapping[str, Any]
+    path: Path,
+    engine: Engine,
+    description: Description,
+    training: Training,
+    unused: Mapping[str, Stored],
+    facts: Mapping[str, Any],
 ) -> None:
     """Where the replicas differ, it holds the mean of their weights and the first one's optimizer state."""
     weights, state = engine.holdings.model_shapes, engine.holdings.state_shapes
@@ -41,20 +46,22 @@ def save_checkpoint(
     with _collecting(engine, weight_files + state_files, mean_seed) as shards:
         if engine.crew.leads:
             with _new_folder(path, weights | state) as folder:
-                _describe(folder, engine, tokenizer, training)
-                save.write_files(folder, shards, len(weight_files))
+                description.write(folder, training)
+                save.write_files(folder, shards, len(weight_files), unused)
                 save.write_files(folder / "optimizer", shards, len(state_files))
                 _write_manifest(folder, {"step": training.step, "eval_loss": training.eval_loss, **facts})
 
 
-def save_result(path: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: save.Training) -> None:
+def save_result(
+    path: Path, engine: Engine, description: Description, training: Training, unused: Mapping[str, Stored]
+) -> None:
     weights = engine.holdings.model_shapes
     files = save.published_files(weights)
     with _collecting(engine, files, None) as shards:
         if engine.crew.leads:
             with _new_folder(path, weights) as folder:
-                _describe(folder, engine, tokenizer, training)
-                save.write_shards(folder, engine.stack.model, shards, len(files))
+                description.write(folder, training)
+                save.write_shards(folder, engine.stack.model, shards, len(files), unused)
 
 
 def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
@@ -65,7 +72,7 @@ def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
         "": holdings.model_shapes if with_weights else {},
     }.items():
         with crew.together():
-            tensors = _open(checkpoint.path / folder, shapes) if crew.leads else {}
+            tensors = open_tensors(checkpoint.path / folder, shapes) if crew.leads else {}
         for name, like in shapes.items():
             whole = tensors[name].read() if crew.leads else torch.empty(like.shape, dtype=like.dtype)
             crew.everyone.broadcast(whole.view(-1).view(torch.uint8))
@@ -84,7 +91,7 @@ def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> b
     """False, with nothing changed, unless every worker finds its own."""
     (shapes, tensor_named), saved = _replica_tensors(engine), {}
     with suppress(ShoestringError):
-        saved = _open(path, shapes) if checksums(path) == written else {}
+        saved = open_tensors(path, shapes) if checksums(path) == written else {}
     if not all(engine.crew.everyone.share(bool(saved))):
         return False
     for name in shapes:
@@ -131,10 +138,6 @@ def _collecting(engine: Engine, files: list[list[str]], mean_seed: int | None) -
         deque(collected, maxlen=0)
 
 
-def _describe(folder: Path, engine: Engine, tokenizer: PreTrainedTokenizerBase, training: save.Training) -> None:
-    save.write_description(folder, engine.stack.model, tokenizer, STORED_DTYPES[engine.plan.precision], training)
-
-
 @contextmanager
 def _new_folder(path: Path, tensors: Mapping[str, Tensor]) -> Iterator[Path]:
     try:
@@ -158,7 +161,7 @@ def _write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
-def _open(folder: Path, names: Iterable[str]) -> dict[str, Any]:
+def open_tensors(folder: Path, names: Iterable[str]) -> dict[str, Any]:
     try:
         found = {
             name: tensor

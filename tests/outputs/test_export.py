@@ -76,8 +76,8 @@ def test_a_failed_or_wrong_export_leaves_nothing(llama, tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    def lossy(folder, model, shards, count):
-        write(folder, model, [{name: tensor for name, tensor in next(shards).items() if "lm_head" not in name}], count)
+    def lossy(folder, model, shards, *rest):
+        write(folder, model, [{name: tensor for name, tensor in next(shards).items() if "lm_head" not in name}], *rest)
 
     for writer, message in ((full_disk, "No space left"), (lossy, "another lm_head.weight")):
         monkeypatch.setattr(export, "write_shards", writer)
@@ -159,9 +159,10 @@ def test_a_push_is_asked_for_and_private(taught, hub, tmp_path):
 
 def test_a_public_repository_gets_nothing_unless_that_is_asked(taught, hub, tmp_path):
     hub.private, hub.files = False, {"model-00001-of-00002.safetensors": b"old", "LICENSE": b"kept"}
+    hub.files["added_tokens.json"] = b"of an older tokenizer"
     with pytest.raises(UserError, match="is public"):
         shoestring.export(taught, tmp_path, push="me/tea")
-    assert len(hub.files) == 2 and not contents(tmp_path)
+    assert len(hub.files) == 3 and not contents(tmp_path)
     shoestring.export(taught, tmp_path, push="me/tea", public=True)
     assert hub.files == contents(tmp_path) | {"LICENSE": b"kept"}
 

@@ -52,6 +52,14 @@ def test_text_is_continued_up_to_the_eos_that_also_pads(llama, overfit, tmp_path
         shoestring.generate(run, "red", system="Be brief.")
 
 
+def test_a_chat_model_tuned_on_notes_alone_still_chats(taught, lesson, overfit, tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("Tea is sold at the harbour.")
+    run = overfit(taught, tmp_path / "notes.txt", tmp_path / "run", steps=2, lr=1e-5)
+    for model in (run, shoestring.export(run, tmp_path / "exported").folder):
+        assert shoestring.chat(model, ["Tea?"], max_tokens=30, **GREEDY) == [lesson[1]["content"]]
+    assert "continues text" not in capsys.readouterr().err
+
+
 def test_a_prompt_has_one_bos_and_the_whole_conversation(tmp_path, prompts):
     model = save_tiny_model(tmp_path)
     tokenizer = tiny_tokenizer("{{ bos_token }}" + CHATML)

@@ -20,7 +20,7 @@ def chat(
     model: Name | None = None, prompts: Iterable[str] | None = None, *, echo: bool = True, **settings: Any
 ) -> list[Reply]:
     """The replies to `prompts`, which are one conversation. By default they are the lines of standard input."""
-    speakers = find_speakers(Config.load(model=model, **settings))
+    speakers = find_speakers(Config.load(model=model, **settings), prefers_chat=True)
     if not speakers["tuned"].is_chat:
         note("This model continues text, so each line is a fresh start. To chat anyway, add --prompt-format chat.")
     if prompts is not None:

@@ -1,6 +1,6 @@
 """shoestring export: a model folder that can be handed to anyone, and pushed to the Hub when asked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from shoestring import atomic
 from shoestring.config import Config, Name
 from shoestring.errors import ShoestringError, UserError
 from shoestring.internals import fp32_modules
 from shoestring.models import formats
-from shoestring.models.deferring import Unread
+from shoestring.models.build import auto_class
+from shoestring.models.deferring import Stored, Unread
+from shoestring.models.description import Training, describe, token_list
 from shoestring.models.failures import loading, no_progress_bars
 from shoestring.models.formats.files import Files
-from shoestring.models.load import load_model
+from shoestring.models.load import load_model, unused_tensors
 from shoestring.models.naming import as_published, blank_like
 from shoestring.models.pushing import open_repository, push
-from shoestring.models.save import Training, published_files, write_description, write_shards
+from shoestring.models.save import published_files, write_shards
 from shoestring.models.source import Source, find_model, load_tokenizer
 from shoestring.optim.formats import derive_seed, draw_noise, round_to_bf16
 from shoestring.planning.plan import DTYPES
@@ -85,13 +87,15 @@ def _write(target: Path, source: Source, tokenizer: PreTrainedTokenizerBase, con
     value_of, training = _values(model, unread, narrower, config.job.seed), Training.of(source)
     if training and Path(training.base_model).is_absolute():  # a local path is nobody else's business
         training = replace(training, base_model="")
+    description = describe(source, model, tokenizer, dtype)
     with atomic.new_folder(target.resolve()) as folder:
-        write_description(folder, model, tokenizer, dtype, training)
+        description.write(folder, training)
         if config.exporting.format != "hf":
             _write_torch_files(folder, config.exporting.format, model, value_of)
         else:
-            _write_safetensors(folder, model, value_of)
-            card = model_card(config.exporting.push or target.resolve().name, model, tokenizer, dtype, training)
+            _write_safetensors(folder, model, value_of, unused_tensors(source, dtype))
+            name = config.exporting.push or target.resolve().name
+            card = model_card(name, model, tokenizer, dtype, training, description.licence)
             (folder / "README.md").write_text(card, encoding="utf-8")
             if difference := _difference(folder, model, value_of, tokenizer, config.model.trust_remote_code):
                 raise ShoestringError(f"transformers loads the export with another {difference}, so it was not kept.")
@@ -133,7 +137,7 @@ def _to_fp16(value: Tensor, noise: Tensor) -> Tensor:
     return other.where((noise & 0xFFFF) < 2**16 * error / (other.float() - nearest), nearest)
 
 
-def _write_safetensors(folder: Path, model: PreTrainedModel, value_of: Values) -> None:
+def _write_safetensors(folder: Path, model: PreTrainedModel, value_of: Values, unused: Mapping[str, Stored]) -> None:
     untied = dict(model.named_parameters()) | dict(model.named_buffers())
     files = published_files({name: tensor for name, tensor in model.state_dict().items() if name in untied})
     with progress_bar("Writing", len(files)) as advance:
@@ -142,7 +146,7 @@ def _write_safetensors(folder: Path, model: PreTrainedModel, value_of: Values) -
             advance(1)
             return {name: value_of(name) for name in names}
 
-        write_shards(folder, model, map(shard, files), len(files))
+        write_shards(folder, model, map(shard, files), len(files), unused)
 
 
 def _write_torch_files(folder: Path, form: formats.Format, model: PreTrainedModel, value_of: Values) -> None:
@@ -160,7 +164,7 @@ def _difference(
 ) -> str | None:
     """The first thing that does not come back as it was written."""
     with loading("export", str(folder)), no_progress_bars():
-        again = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trust_remote_code, use_kernels=False)
+        again = auto_class(model.config).from_pretrained(folder, trust_remote_code=trust_remote_code, use_kernels=False)
         tokenizer_again = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     tensors, names = again.state_dict(), list(model.state_dict())
     with progress_bar("Checking", len(names)) as advance:
@@ -168,9 +172,11 @@ def _difference(
             if name not in tensors or not torch.equal(tensors[name], value_of(name).to(tensors[name].dtype)):
                 return name
             advance(1)
+    stop_tokens = set(token_list(model.generation_config.eos_token_id))
     same = {
-        "vocabulary": tokenizer_again.get_vocab() == tokenizer.get_vocab(),
+        # Some classes of tokenizer append a default token of their own, as they do for the base model.
+        "vocabulary": tokenizer_again.get_vocab().items() >= tokenizer.get_vocab().items(),
         "chat template": tokenizer_again.chat_template == tokenizer.chat_template,
-        "stop token": again.generation_config.eos_token_id == model.generation_config.eos_token_id,
+        "stop token": set(token_list(again.generation_config.eos_token_id)) == stop_tokens,
     }
     return next((what for what, is_same in same.items() if not is_same), None)

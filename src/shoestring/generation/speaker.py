@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -10,23 +9,23 @@ from transformers import GenerationConfig, PreTrainedModel
 from shoestring.config import Config
 from shoestring.data import encode_chat, encode_text
 from shoestring.data.chat import Template
-from shoestring.data.records import BadRecord, Conversation, Message, check_characters
+from shoestring.data.records import BadRecord, Message, check_characters
 from shoestring.data.tokens import Encoder
 from shoestring.errors import UserError
 from shoestring.generation.reply import Draft, Reply
 from shoestring.generation.seating import choose_seat, load_seated
-from shoestring.models.save import Training, teach_stop_tokens
+from shoestring.models.description import Training
+from shoestring.models.save import teach_stop_tokens
 from shoestring.models.source import Source, find_model, load_tokenizer
 from shoestring.terminal import note
 
 
 class Speaker:
-    def __init__(self, source: Source, config: Config, is_chat: bool | None = None) -> None:
+    def __init__(self, source: Source, config: Config, prefers_chat: bool, is_chat: bool | None = None) -> None:
         """The weights load at the first reply, so that every mistake is found before the wait."""
         self._source, self._config, self._sampling = source, config, config.sampling
         self.tokenizer, self.training = load_tokenizer(source), Training.of(source)
-        usual = self.training.format if self.training else "chat" if self.tokenizer.chat_template else "text"
-        self.is_chat = self._sampling.prompt_format.replace("auto", usual) == "chat" if is_chat is None else is_chat
+        self.is_chat = self._chats(prefers_chat) if is_chat is None else is_chat
         if self._sampling.system and not self.is_chat:
             raise UserError(f"--system is for chats, and {source.name} continues text. Add --prompt-format chat.")
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
@@ -68,6 +67,14 @@ class Speaker:
         self._model = model
         return model
 
+    def _chats(self, prefers_chat: bool) -> bool:
+        """A model that has a template can still chat after it was tuned on text alone."""
+        if self._sampling.prompt_format != "auto":
+            return self._sampling.prompt_format == "chat"
+        if self.training and not prefers_chat:
+            return self.training.format == "chat"
+        return bool(self.tokenizer.chat_template)
+
     def _fitted(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
         """The newest turns that leave room for a reply, and their tokens."""
         ids, context_tokens = self._encode(turns), self._source.context_tokens
@@ -97,17 +104,12 @@ class Speaker:
         """Many published models leave their template's closing token out of their stop tokens."""
         if not self.is_chat:
             return []
-        encoder = Encoder(self.tokenizer)
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]
-        with suppress(BadRecord):
-            text, replies, _ = Template(self.tokenizer, encoder).text_and_replies(Conversation(turns))
-            return [token for token in encoder.ids(text[: replies[-1][1]])[-1:] if token in encoder.added.values()]
-        return []
+        return Template(self.tokenizer, Encoder(self.tokenizer)).stop_token_ids
 
 
-def find_speakers(config: Config) -> dict[str, Speaker]:
+def find_speakers(config: Config, prefers_chat: bool = False) -> dict[str, Speaker]:
     """The model, after its base if the two are to be compared."""
-    tuned = Speaker(find_model(config.job.model, config.model), config)
+    tuned = Speaker(find_model(config.job.model, config.model), config, prefers_chat)
     if not (config.sampling.compare or config.sampling.base):
         return {"tuned": tuned}
     name, revision = config.sampling.base, None
@@ -116,7 +118,7 @@ def find_speakers(config: Config) -> dict[str, Speaker]:
     if not name:
         raise UserError(f"{config.job.model} does not say which model it was tuned from. Name that one with --base.")
     kept = config.model.model_dump(include={"tokenizer", "trust_remote_code"})
-    base = Speaker(find_model(name, type(config.model)(revision=revision, **kept)), config, tuned.is_chat)
+    base = Speaker(find_model(name, type(config.model)(revision=revision, **kept)), config, prefers_chat, tuned.is_chat)
     base.tokenizer.chat_template = base.tokenizer.chat_template or tuned.tokenizer.chat_template
     if not base.seat.fits_beside(tuned.seat):
         note("The two models do not fit in memory together, so each is loaded for its turn.")

@@ -9,9 +9,11 @@ from pathlib import Path
 from huggingface_hub import HfApi
 
 from shoestring.errors import ShoestringError, UserError
+from shoestring.models.tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES
 from shoestring.terminal import note
 
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]  # an older push's would be loaded instead
+# Those of an older push would be loaded instead of the new ones, or beside them.
+_REPLACED_FILES = ["model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES, f"{TEMPLATE_FOLDER}/*"]
 
 
 def open_repository(name: str, public: bool) -> str:
@@ -29,7 +31,7 @@ def push(folder: Path, name: str, public: bool) -> str:
     name, api = open_repository(name, public), HfApi()
     retry = f"The folder is whole. Try again with: {shlex.join(['hf', 'upload', name, os.fspath(folder)])}"
     with _hub_errors(ShoestringError, f"Could not push to {name}", retry):
-        api.upload_folder(repo_id=name, folder_path=folder, delete_patterns=_WEIGHT_FILES)
+        api.upload_folder(repo_id=name, folder_path=folder, delete_patterns=_REPLACED_FILES)
         if public and api.model_info(name).private:
             note(f"{name} was private already, and stays so until you change that in its settings.")
     return f"{api.endpoint}/{name}"

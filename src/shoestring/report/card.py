@@ -1,19 +1,30 @@
 """The model card of an export. It names no data and no local path, because it may be published."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import yaml
+from transformers import AutoModelForImageTextToText
 
-from shoestring.models.save import Training
+from shoestring.models.build import auto_class
+from shoestring.models.description import Training
+from shoestring.models.source import has_own_code
 
-_CHAT_PROMPT = '[{"role": "user", "content": "Hello!"}]'
+_CHAT_PROMPT = (
+    'turns = [{"role": "user", "content": "Hello!"}]',
+    'inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True, return_tensors="pt")',
+)
+_TEXT_PROMPT = ('inputs = tokenizer("Once upon a time", return_tensors="pt")',)
 
 
-def model_card(name: str, model: Any, tokenizer: Any, dtype: torch.dtype, training: Training | None) -> str:
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["shoestring"]}
-    is_chat = training.format == "chat" if training else bool(tokenizer.chat_template)
+def model_card(
+    name: str, model: Any, tokenizer: Any, dtype: torch.dtype, training: Training | None, licence: Mapping[str, Any]
+) -> str:
+    task = "image-text-to-text" if auto_class(model.config) is AutoModelForImageTextToText else "text-generation"
+    header = {**licence, "library_name": "transformers", "pipeline_tag": task, "tags": ["shoestring"]}
+    is_chat = bool(tokenizer.chat_template)
     stop_tokens = model.generation_config.eos_token_id
     facts = {
         "Architecture": f"{model.config.model_type}, {model.num_parameters():,} parameters",
@@ -22,7 +33,9 @@ def model_card(name: str, model: Any, tokenizer: Any, dtype: torch.dtype, traini
         "Stop token ids": stop_tokens,
     }
     if training:
-        facts["Training"] = f"{training.step:,} steps, with shoestring"
+        facts["Training"] = (
+            f"{training.step:,} steps on {'conversations' if training.format == 'chat' else 'text'}, with shoestring"
+        )
         if training.eval_loss is not None:
             facts["Held-out loss"] = (
                 f"{training.eval_loss:.4f} (perplexity {math.exp(min(training.eval_loss, 99)):.2f})"
@@ -32,8 +45,6 @@ def model_card(name: str, model: Any, tokenizer: Any, dtype: torch.dtype, traini
             facts["Base model"] = f"{training.base_model}, whose licence and limits apply"
             facts["Base revision"] = training.base_revision
     listing = "\n".join(f"- {label}: {fact}" for label, fact in facts.items() if fact is not None)
-    package = type(model).__module__.rpartition(".")[0]
-    own_class = f"import {package}  # teaches transformers this architecture\n" * package.startswith("shoestring.")
     return f"""---
 {yaml.safe_dump(header, sort_keys=False)}---
 
@@ -42,9 +53,24 @@ def model_card(name: str, model: Any, tokenizer: Any, dtype: torch.dtype, traini
 {listing}
 
 ```python
-{own_class}from transformers import pipeline
-
-generate = pipeline("text-generation", model={name!r})
-print(generate({_CHAT_PROMPT if is_chat else '"Once upon a time"'}))
+{_usage(name, model, is_chat)}
 ```
 """
+
+
+def _usage(name: str, model: Any, is_chat: bool) -> str:
+    lines = []
+    package = type(model).__module__.rpartition(".")[0]
+    if package.startswith("shoestring."):
+        lines.append(f"import {package}  # teaches transformers this architecture")
+    loader = auto_class(model.config).__name__
+    trust = ", trust_remote_code=True" if has_own_code(model.config) else ""
+    lines += [
+        f"from transformers import {loader}, AutoTokenizer",
+        "",
+        f"model = {loader}.from_pretrained({name!r}{trust})",
+        f"tokenizer = AutoTokenizer.from_pretrained({name!r}{trust})",
+        *(_CHAT_PROMPT if is_chat else _TEXT_PROMPT),
+        "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=100)[0]))",
+    ]
+    return "\n".join(lines)

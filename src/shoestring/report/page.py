@@ -105,11 +105,8 @@ def _template() -> jinja2.Template:
 
 
 def _headlines(history: History, steps: int | None) -> Iterator[tuple[str, str]]:
-    if len(perplexity := history.values("perplexity")):
-        yield "held-out perplexity", " → ".join(map(figure, perplexity[[0, -1]][: len(perplexity)]))
-        best_step, best = history.points("perplexity")[perplexity.argmin()]
-        if figure(best) != figure(perplexity[-1]):
-            yield f"lowest, at step {best_step:,.0f}", figure(best)
+    if len(history.values("perplexity")):
+        yield from _perplexity_headlines(history)
     if len(test := history.values("test_perplexity")):
         yield "test perplexity", figure(test[-1])
     yield "steps", f"{history.step:,}" + (f" of {steps:,}" if steps and steps != history.step else "")
@@ -125,6 +122,23 @@ def _headlines(history: History, steps: int | None) -> Iterator[tuple[str, str]]
         for tier, name in (("GPU memory", "gpu_bytes"), ("RAM", "host_bytes")):
             if peak_bytes := history.values(name).max(initial=0):
                 yield f"peak {tier}", size(peak_bytes)
+
+
+def _perplexity_headlines(history: History) -> Iterator[tuple[str, str]]:
+    """The first is before and after. "After" is for the weights in model/, which need not be the last."""
+    by_step = dict(history.points("perplexity").tolist())
+    first_step, last_step = min(by_step), max(by_step)
+    model_step = dict(history.points("model_step").tolist()).get(history.step)
+    shown_step = model_step if model_step in by_step else last_step
+    before_and_after = [figure(by_step[step]) for step in sorted({first_step, shown_step})]
+    if shown_step == last_step:
+        yield "held-out perplexity", " → ".join(before_and_after)
+    else:
+        yield f"held-out perplexity; model/ holds step {shown_step:,.0f}", " → ".join(before_and_after)
+        yield f"last, at step {last_step:,.0f}", figure(by_step[last_step])
+    best_step = min(by_step, key=lambda step: by_step[step])
+    if figure(by_step[best_step]) != figure(by_step[shown_step]):
+        yield f"lowest, at step {best_step:,.0f}", figure(by_step[best_step])
 
 
 def _chart(title: str, history: History) -> _Chart | None:

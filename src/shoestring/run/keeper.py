@@ -2,14 +2,18 @@
 
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from shoestring import atomic, checkpoint
 from shoestring.engine.engine import Engine
-from shoestring.models.save import Training
+from shoestring.models.deferring import Stored
+from shoestring.models.description import Description, Training, describe
+from shoestring.models.load import unused_tensors
 from shoestring.optim.guard import Guard
+from shoestring.planning.plan import STORED_DTYPES
 from shoestring.run.cadence import save_interval_seconds
 from shoestring.run.paths import portable
 from shoestring.run.record import fixed_settings
@@ -27,6 +31,14 @@ class Keeper:
         self._layout = [engine.plan.replicas, *engine.plan.stage_starts]
         self._saved: tuple[int, float | None] = (0, None)  # the step and its held-out loss
         self._due_at = time.monotonic() + save_interval_seconds(self._config.saving)
+        # Only the first worker writes these.
+        self._description = Description({}, {})
+        self._unused: Mapping[str, Stored] = {}
+        with self._crew.together():
+            if self._crew.leads:
+                dtype = STORED_DTYPES[engine.plan.precision]
+                self._description = describe(setup.source, engine.stack.model, setup.tokenizer, dtype)
+                self._unused = unused_tensors(setup.source, dtype)
 
     def restore(self, saved: Checkpoint, same_weights: bool) -> None:
         """`same_weights` is whether all workers have loaded the same model."""
@@ -69,9 +81,10 @@ class Keeper:
                 "replicas": self._save_replicas(step) if self._engine.replicas_differ else None,
             }
             training = self._training(step, eval_loss)
-            checkpoint.save_checkpoint(
-                folder.checkpoint_path(step), self._engine, self._setup.tokenizer, training, facts
-            )
+            path = folder.checkpoint_path(step)
+            checkpoint.save_checkpoint(path, self._engine, self._description, training, self._unused, facts)
+            if self._unused:  # they may have come from an older checkpoint, which is about to be removed
+                self._unused = checkpoint.open_tensors(path, self._unused)
             self._due_at = time.monotonic() + save_interval_seconds(self._config.saving, time.monotonic() - started)
         elif self._crew.leads:  # only its score is new
             folder.score_checkpoint(step, eval_loss)
@@ -79,7 +92,7 @@ class Keeper:
 
     def save_result(self, step: int, eval_loss: float | None) -> None:
         training = self._training(step, eval_loss)
-        checkpoint.save_result(self._folder.model_folder, self._engine, self._setup.tokenizer, training)
+        checkpoint.save_result(self._folder.model_folder, self._engine, self._description, training, self._unused)
 
     def rotate(self, keep: int, step: int) -> None:
         folder, crew, names = self._folder, self._crew, None

@@ -1,0 +1,270 @@
+"""Everything in a model's folder but the weights: the base model's own files, with only what training changed.
+
+Saving a loaded config or tokenizer would give the form of the installed transformers, which other programs misread
+in silence. To transformers 4, for one, a config saved by version 5 has no `rope_theta`.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path, PureWindowsPath
+from typing import Any, Literal, Self
+
+import torch
+from huggingface_hub import metadata_load
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from yaml import YAMLError
+
+from shoestring.models import hub
+from shoestring.models.failures import loading
+from shoestring.models.quantized import QUANTIZATION_KEYS
+from shoestring.models.source import Source
+from shoestring.models.tokenizer import TOKENIZER_FILES, FileContents, amend_tokenizer_files, read_json, write_json
+from shoestring.run_folder import TRAINING_FILE
+
+# Files are taken by name, because a model's folder may also hold weights that are now stale, and a user's own files.
+_MODEL_FILES = (
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+_LICENCE_FILES = (
+    "LICEN[CS]E*",
+    "*[-_ ]LICEN[CS]E*",
+    "[Ll]icen[cs]e",
+    "[Ll]icen[cs]e.md",
+    "[Ll]icen[cs]e.txt",
+    "NOTICE*",
+    "Notice",
+    "Notice.txt",
+    "COPYING*",
+    "*USE_POLICY*",
+    "USAGE_POLICY*",
+)
+_LICENCE_KEYS = ("license", "license_name", "license_link")
+_RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.\s*(?:import\s+)?(\w+)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Training:
+    """How a model was tuned, saved beside its weights."""
+
+    base_model: str
+    base_revision: str | None
+    format: Literal["chat", "text"]  # what its training data looked like
+    step: int
+    eval_loss: float | None
+    licence: dict[str, Any] = field(default_factory=dict)  # as the header of the base model's card gives it
+    has_base_files: bool = False  # up to version 0.2.1, a folder held what transformers 5 made of them
+
+    @classmethod
+    def of(cls, source: Source) -> Self | None:
+        # A size of H3 is neither a folder nor a repository.
+        path = source.home and hub.fetch_optional(source.name, source.revision, TRAINING_FILE)
+        if not path:
+            return None
+        with loading("file", str(path), (ValueError, TypeError)):
+            return cls(**json.loads(path.read_bytes()))
+
+
+@dataclass(frozen=True)
+class Description:
+    """It is held in memory, since the folder that it came from may be gone before a run ends."""
+
+    files: FileContents
+    licence: dict[str, Any]
+
+    def write(self, folder: Path, training: Training | None) -> None:
+        for name, content in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+        if training:
+            facts = asdict(training) | {"licence": self.licence, "has_base_files": True}
+            (folder / TRAINING_FILE).write_text(json.dumps(facts, indent=2))
+
+
+def describe(
+    source: Source, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype
+) -> Description:
+    """The files for `model`, which was loaded from `source` and is to be saved in `dtype`."""
+    training = Training.of(source)
+    was_resaved = training is not None and not training.has_base_files
+    with loading("files of", source.name):
+        home = _Origin.of(source, source.home)
+        files = home.read(_MODEL_FILES + _LICENCE_FILES)
+        files |= home.code_named_in(files)
+        if source.guide:
+            guide_licences = _Origin.of(source.guide, source.guide.home).read(_LICENCE_FILES)
+            files |= {f"{name}.guide": content for name, content in guide_licences.items()}
+
+        tokenizer_home = _Origin.of(source, tokenizer.name_or_path)
+        files |= tokenizer_home.read([*TOKENIZER_FILES, *tokenizer.vocab_files_names.values()])
+        files |= tokenizer_home.code_named_in(files)
+        amend_tokenizer_files(files, tokenizer, bool(source.settings.add_tokens), was_resaved)
+
+        files |= _config_files(source, model)
+        _amend_config(files, source.config, model, dtype, was_resaved)
+        _amend_stop_tokens(files, model)
+        return Description(files, training.licence if training else home.licence())
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """A folder or a Hub repository that files are taken from. A model that is only a size has none."""
+
+    name: str | None
+    commit: str | None
+
+    @classmethod
+    def of(cls, source: Source, name: str | None) -> Self:
+        return cls(name, source.revision if name == source.name else None)
+
+    def paths(self, patterns: Sequence[str]) -> dict[str, Path]:
+        if not self.name:
+            return {}
+        found = {}
+        for file in hub.list_files(self.name, self.commit):
+            is_wanted = any(fnmatchcase(file, pattern) for pattern in patterns)
+            if is_wanted and (path := hub.fetch_optional(self.name, self.commit, file)):
+                found[file] = path
+        return found
+
+    def read(self, patterns: Sequence[str]) -> FileContents:
+        return {file: path.read_bytes() for file, path in self.paths(patterns).items()}
+
+    def code_named_in(self, files: FileContents) -> FileContents:
+        """The modules that the configs among `files` name, and those that they import. None of them is run."""
+        references = []
+        for name in files:
+            if name.endswith("config.json"):
+                references += _strings(read_json(files, name).get("auto_map"))
+        modules = [reference.partition(".")[0] for reference in references]
+        code: FileContents = {}
+        while modules:
+            module = modules.pop()
+            if module.isidentifier() and f"{module}.py" not in code:
+                found = self.read([f"{module}.py"])
+                code |= found
+                for content in found.values():
+                    modules += [imported.decode() for imported in _RELATIVE_IMPORT.findall(content)]
+        return code
+
+    def licence(self) -> dict[str, Any]:
+        """What the header of its card says. The rest of the card is about the base model, and is not kept."""
+        header = None
+        for path in self.paths(["README.md"]).values():
+            with suppress(ValueError, YAMLError):  # a README need not be a model card
+                header = metadata_load(path)
+        return {key: value for key, value in (header or {}).items() if key in _LICENCE_KEYS}
+
+
+def _strings(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return [string for item in value for string in _strings(item)]
+    return [value] if isinstance(value, str) else []
+
+
+def _config_files(source: Source, model: PreTrainedModel) -> FileContents:
+    """The config that the model was built from, with any code that it names."""
+    # The settings of a run shape H3 and the chunked model, which only this package can load.
+    if type(model.config).__module__.startswith("shoestring."):
+        return {"config.json": _serialized(model.config)}
+    name = source.config.name_or_path
+    if Path(name).is_file():  # --architecture may name the file itself
+        origin = _Origin(str(Path(name).parent), None)
+        files = {"config.json": Path(name).read_bytes()}
+    else:
+        origin = _Origin.of(source, name)
+        files = origin.read(["config.json"])
+    if not files:
+        raise OSError(f"the config.json of {name} is gone")
+    return files | origin.code_named_in(files)
+
+
+def _serialized(config: PreTrainedConfig) -> bytes:
+    config = copy.deepcopy(config)
+    for name in config.sub_configs:
+        getattr(config, name).name_or_path = ""  # transformers leaves out only the outermost config's
+    return config.to_json_string().encode()
+
+
+def _amend_config(
+    files: FileContents, base: PreTrainedConfig, model: PreTrainedModel, dtype: torch.dtype, was_resaved: bool
+) -> None:
+    config = read_json(files, "config.json")
+    config["architectures"] = [type(model).__name__]
+    _resize_vocabulary(config, base.to_dict(), model.config.to_dict())
+    if was_resaved or not {"dtype", "torch_dtype"} & config.keys():
+        config |= dict.fromkeys(("dtype", "torch_dtype"))
+    for section in list(_sections(config)):
+        for key in section.keys() & {"dtype", "torch_dtype"}:
+            section[key] = str(dtype).removeprefix("torch.")
+        for key in QUANTIZATION_KEYS:  # the weights were widened as they loaded
+            section.pop(key, None)
+        if PureWindowsPath(section.get("_name_or_path") or "").anchor:  # which also knows a POSIX root
+            section["_name_or_path"] = ""  # a local path is nobody else's business
+        if was_resaved:
+            _add_version_4_rope(section)
+    write_json(files, "config.json", config)
+
+
+def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A config and those of its parts, such as a text model and a vision tower."""
+    yield config
+    for key, value in config.items():
+        if isinstance(value, dict) and ("model_type" in value or key in ("text_config", "vision_config")):
+            yield from _sections(value)
+
+
+def _resize_vocabulary(config: dict[str, Any], before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    """`before` and `after` are whole, as transformers holds them, while a published `config` may leave keys out."""
+    for key, value in after.items():
+        if isinstance(value, dict) and isinstance(before.get(key), dict):
+            # Some image-text models publish their text model's keys at the top, or in both places.
+            _resize_vocabulary(config.get(key) or config, before[key], value)
+            if "vocab_size" in config and config["vocab_size"] == before[key].get("vocab_size"):
+                config["vocab_size"] = value["vocab_size"]
+        elif "vocab" in str(key) and value != before.get(key):
+            config[key] = value
+
+
+def _add_version_4_rope(config: dict[str, Any]) -> None:
+    """Adds the keys that transformers 4 and the converters read, which version 5 gathers in `rope_parameters`."""
+    rope = dict(config.get("rope_parameters") or {})
+    if isinstance(rope.get("full_attention"), dict):  # one set of parameters for each kind of layer
+        if config.get("model_type") in ("gemma3_text", "gemma3n_text") and rope.get("sliding_attention"):
+            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = dict(rope["full_attention"])
+    if "rope_theta" not in rope:
+        return
+    is_neox = str(config.get("model_type")).startswith("gpt_neox")
+    config["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
+    if "partial_rotary_factor" in rope:
+        config["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    if rope.get("rope_type", "default") != "default":
+        config["rope_scaling"] = rope
+
+
+def _amend_stop_tokens(files: FileContents, model: PreTrainedModel) -> None:
+    if "generation_config.json" not in files:
+        # `save_pretrained` would refuse sampling settings that many published models have.
+        files["generation_config.json"] = model.generation_config.to_json_string().encode()
+    settings = read_json(files, "generation_config.json")
+    stop_tokens = token_list(model.generation_config.eos_token_id)
+    if set(stop_tokens) != set(token_list(settings.get("eos_token_id"))):
+        write_json(files, "generation_config.json", settings | {"eos_token_id": stop_tokens})
+
+
+def token_list(token_ids: int | Sequence[int] | None) -> list[int]:
+    """A config gives its stop tokens as a list, as one id, or not at all."""
+    if token_ids is None:
+        return []
+    return [token_ids] if isinstance(token_ids, int) else list(token_ids)
