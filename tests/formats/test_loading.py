@@ -10,7 +10,7 @@ import runs
 import torch
 from safetensors.torch import load_file
 from tiny import FAMILIES, save_tiny_model, tiny_config
-from transformers import AutoModelForCausalLM, LlamaPreTrainedModel
+from transformers import AutoModelForCausalLM, LlamaPreTrainedModel, initialization
 
 import shoestring
 from shoestring import UserError
@@ -52,6 +52,17 @@ def test_a_family_that_changes_its_weights_as_they_load_is_read_whole(llama, mon
     monkeypatch.setattr(LlamaPreTrainedModel, "_init_weights", doubling)
     tensors, unread = loaded(llama)
     assert not unread
+    torch.testing.assert_close(tensors, dict(oracle.load(llama).state_dict()), rtol=0, atol=0)
+
+
+def test_a_family_that_prepares_starting_values_for_loaded_weights_still_streams(llama, monkeypatch):
+    def preparing(_model, module):
+        if isinstance(module, torch.nn.Linear):
+            initialization.copy_(module.weight, torch.empty_like(module.weight).uniform_())
+
+    monkeypatch.setattr(LlamaPreTrainedModel, "_init_weights", preparing)
+    tensors, unread = loaded(llama)
+    assert "model.layers.0.mlp.up_proj.weight" in unread
     torch.testing.assert_close(tensors, dict(oracle.load(llama).state_dict()), rtol=0, atol=0)
 
 
@@ -109,6 +120,22 @@ def test_shards_load_offline_and_a_missing_one_is_not_taken_for_no_weights(llama
         loaded("me/coffee")
 
 
+def test_a_cached_model_loads_without_a_note_when_the_hub_is_out_of_reach(llama, publish, monkeypatch, capsys):
+    def unreachable(*_args, **_options):
+        raise OSError("No route to the Hub.")
+
+    snapshot = publish(llama, "me/tea", "a" * 40)
+    (snapshot / "generation_config.json").unlink()
+    source = find_model("me/tea", ModelSettings())
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", unreachable)
+    monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", unreachable)
+    monkeypatch.setattr("shoestring.models.hub.hf_hub_download", unreachable)
+    model = load_model(source, torch.float32)
+    assert torch.equal(model.lm_head.weight, oracle.load(llama).lm_head.weight)
+    assert "Hub" not in capsys.readouterr().err
+
+
 def test_a_pushed_model_is_prompted_as_it_was_trained(llama, publish, tmp_path):
     (tmp_path / "note.txt").write_text("The quick brown fox.")
     run = runs.train(llama, tmp_path / "note.txt", tmp_path / "run")
@@ -131,6 +158,13 @@ def test_a_damaged_file_is_named(llama, tmp_path, file, content, message):
     (shutil.copytree(llama, tmp_path / "model") / file).write_text(content)
     with pytest.raises(UserError, match=message):
         shoestring.generate(tmp_path / "model", "Hello")
+
+
+def test_an_adapter_beside_whole_weights_is_mentioned(llama, tmp_path, capsys):
+    model = shutil.copytree(llama, tmp_path / "model")
+    (model / "adapter_config.json").write_text("{}")
+    loaded(model)
+    assert "an adapter, which is not applied" in capsys.readouterr().err
 
 
 def test_what_is_not_a_model_is_told_apart(llama, tmp_path):

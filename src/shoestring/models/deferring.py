@@ -11,8 +11,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from shoestring.internals import tensor_without_values
+from shoestring.models.naming import destinations
 
 Reader = Callable[[], Tensor]
 Unread = dict[str, Reader]
@@ -53,8 +55,12 @@ class _Deferred(Tensor):
         def result() -> Any:
             return call(lambda tensor: tensor.read() if isinstance(tensor, cls) else tensor)
 
-        if func.__name__.partition(".")[0].endswith("_"):
+        operation = func.__name__.partition(".")[0]
+        if operation.endswith("_"):
             raise RuntimeError(f"{func} works in place.")
+        # Some families prepare starting values in a tensor of the same shape, even for a weight that was loaded.
+        if operation.endswith("_like"):
+            return call(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
         like = call(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"), device="meta")
         if isinstance(like, Tensor):
             return cls(like, result)
@@ -65,13 +71,15 @@ def is_in_a_block(name: str) -> bool:
     return bool(re.search(r"\.\d+\.", f".{name}"))
 
 
-def deferred(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """The same tensors, with the blocks' floats replaced by ones that are not read while the model loads."""
+def deferred(tensors: Mapping[str, Any], blank: PreTrainedModel) -> dict[str, Any]:
+    """The same tensors, with the blocks' weights replaced by ones that are not read while the model loads."""
+    buffers = {name for name, _ in blank.named_buffers(remove_duplicate=False)}
     result = dict(tensors)
-    for name, tensor in tensors.items():
-        like = tensor.like if isinstance(tensor, Stored) else None
-        if is_in_a_block(name) and like is not None and like.is_floating_point():
-            result[name] = _Deferred(like, tensor.read)
+    for name, place in destinations(blank, tensors).items():
+        tensor = tensors[name]
+        has_header = isinstance(tensor, Stored) and tensor.like is not None
+        if has_header and is_in_a_block(place) and place not in buffers:
+            result[name] = _Deferred(tensor.like, tensor.read)
     return result
 
 

@@ -61,7 +61,9 @@ def _reason(error: Exception, what: str, origin: str) -> str:
         return reason
     text = f"{error} is missing" if isinstance(error, KeyError) else str(error)
     first_line = re.sub(r":\s*\n\s*", ": ", text.strip()).partition("\n")[0].rstrip(".")
-    return f"{first_line}." + " Name another with --tokenizer." * (what == "tokenizer")
+    if what == "tokenizer":
+        return f"{first_line}. Name another with --tokenizer."
+    return f"{first_line}."
 
 
 def _why_not_a_model(origin: str, error: Exception) -> str | None:

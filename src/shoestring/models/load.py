@@ -105,7 +105,7 @@ def _pretrained(source: Source, dtype: torch.dtype, defer: bool) -> tuple[PreTra
             model, report = type(blank).from_pretrained(
                 None,
                 config=for_training(source.config),
-                state_dict=deferred(tensors) if defer else tensors,
+                state_dict=deferred(tensors, blank) if defer else tensors,
                 dtype=dtype,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -118,6 +118,8 @@ def _pretrained(source: Source, dtype: torch.dtype, defer: bool) -> tuple[PreTra
     refuse_mismatch(source.name, model, blank, report, has_own_config=not (source.files or source.h3_file))
     if unused := unused_names(blank, tensors):
         note(f"{source.name} has tensors that transformers neither runs nor trains: {some_of(unused)}.")
+    if "adapter_config.json" in hub.list_files(source.name, source.revision):
+        note(f"{source.name} also holds an adapter, which is not applied. To use it, merge it and name the result.")
     choose_attention(model)
     return model, take_readers(model)
 
