@@ -7,7 +7,7 @@ import pytest
 import runs
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import CHATML, SPECIAL, VOCABULARY, save_tiny_model
+from tiny import CHATML, SPECIAL, VOCABULARY, save_tiny_model, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoTokenizer
 
@@ -173,6 +173,14 @@ def test_a_model_from_scratch_takes_its_config_and_tokenizer_each_from_its_own_p
     assert (run / "model" / "tokenizer.json").read_bytes() == (llama / "tokenizer.json").read_bytes()
 
 
+def test_with_another_tokenizer_the_stop_token_of_the_base_does_not_stop_an_ordinary_one(llama, pairs, tmp_path):
+    letter = tiny_tokenizer().convert_tokens_to_ids("e")
+    base = save_tiny_model(tmp_path / "base", eos_token_id=letter)
+    run = shoestring.train(base, pairs, out=tmp_path / "run", from_scratch=True, tokenizer=llama, keep=0, **QUICK).run
+    assert read_json(run / "model" / "generation_config.json")["eos_token_id"] == [2, 0]
+    assert read_json(run / "model" / "config.json")["eos_token_id"] == 0
+
+
 LLAMA_3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -180,6 +188,7 @@ LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 3.0, 4.0, 5.0]}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 
 
@@ -188,6 +197,8 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
     [
         ("llama", {"rope_theta": 500000.0, "rope_scaling": LLAMA_3}),
         ("phi", {"rope_theta": 20000.0, "partial_rotary_factor": 0.25}),
+        ("phi3", {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 64}),
+        ("qwen3_moe", {"rope_theta": 1e6, "num_experts": 4}),
         ("gpt_neox", {"rotary_emb_base": 20000, "rotary_pct": 0.5}),
         ("gemma3_text", {"rope_theta": 2e6, "rope_local_base_freq": 20000.0, "rope_scaling": LINEAR}),
     ],
@@ -204,6 +215,20 @@ def test_the_export_of_a_result_of_version_0_2_gets_the_keys_that_transformers_4
     assert AutoConfig.from_pretrained(result).rope_parameters == AutoConfig.from_pretrained(old).rope_parameters
     assert (settings["tokenizer_class"], settings["chat_template"]) == ("PreTrainedTokenizerFast", CHATML)
     assert settings["additional_special_tokens"] == SPECIAL[1:] and "extra_special_tokens" not in settings
+
+
+def test_a_quantized_base_gives_a_result_that_does_not_claim_to_be(tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    tensors, name = load_file(base / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(2.0)}
+    save_file(tensors, base / "model.safetensors")
+    plain = read_json(base / "config.json")
+    change_json(base / "config.json", quantization_config={"quant_method": "fp8"})
+    (base / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    result = shoestring.export(base, tmp_path / "export").folder
+    assert read_json(result / "config.json") == plain
+    assert not (result / "hf_quant_config.json").exists()
+    assert load_file(result / "model.safetensors").keys() == tensors.keys() - {f"{name}_scale"}
 
 
 def test_tensors_that_transformers_does_not_build_are_carried_through_a_resume(pairs, tmp_path):

@@ -189,3 +189,10 @@ def test_streamed_text_keeps_spaces_and_split_characters():
         piece, spelling = spelling.add(token)
         pieces.append(piece)
     assert pieces == [" a", " ", "", "é", "", "é", " ", " ", " a"]
+
+    # A model may write a stray byte, on which the DecodeStream of `tokenizers` raises an error.
+    text = ""
+    for token in (2, 3, 3, 0, 0):
+        piece, spelling = spelling.add(token)
+        text += piece
+    assert text.startswith("é\ufffd") and text.endswith(" a a")

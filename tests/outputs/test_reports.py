@@ -49,6 +49,17 @@ def losses(run):
     return {line["step"]: line["loss"] for line in RunFolder(run).metrics() if "loss" in line}
 
 
+def test_the_headline_is_the_score_of_the_weights_that_the_result_holds(tmp_path):
+    with Reporter(Reporting(), RunFolder(tmp_path), {"data": []}, [], []) as report:
+        for step, perplexity in ((0, 30.0), (5, 8.0), (10, 20.0)):
+            report.log({"step": step, "perplexity": perplexity})
+        report.log({"step": 10, "model_step": 5})
+        report.write()
+    labels, figures = ([element["text"].strip() for element in Page(tmp_path).all(tag)] for tag in ("dt", "dd"))
+    assert labels[:2] == ["held-out perplexity; model/ holds step 5", "last, at step 10"]
+    assert figures[:2] == ["30.00 → 8.00", "20.00"]
+
+
 def test_the_page_shows_the_models_guesses_and_users_text_stays_text(train):
     run = train(steps=20, lr=1e-2)
     page = Page(run)

@@ -95,9 +95,11 @@ def _write(target: Path, source: Source, tokenizer: PreTrainedTokenizerBase, con
         else:
             _write_safetensors(folder, model, value_of, unused_tensors(source, dtype))
             name = config.exporting.push or target.resolve().name
-            card = model_card(name, model, tokenizer, dtype, training, description.licence)
+            card = model_card(name, model, tokenizer, dtype, training, description)
             (folder / "README.md").write_text(card, encoding="utf-8")
-            if difference := _difference(folder, model, value_of, tokenizer, config.model.trust_remote_code):
+            trusts = config.model.trust_remote_code
+            difference = _difference(folder, model, value_of, tokenizer, description.stop_tokens, trusts)
+            if difference:
                 raise ShoestringError(f"transformers loads the export with another {difference}, so it was not kept.")
         _refuse_if_used(target)
 
@@ -160,7 +162,12 @@ def _write_torch_files(folder: Path, form: formats.Format, model: PreTrainedMode
 
 
 def _difference(
-    folder: Path, model: PreTrainedModel, value_of: Values, tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool
+    folder: Path,
+    model: PreTrainedModel,
+    value_of: Values,
+    tokenizer: PreTrainedTokenizerBase,
+    stop_tokens: list[int],
+    trust_remote_code: bool,
 ) -> str | None:
     """The first thing that does not come back as it was written."""
     with loading("export", str(folder)), no_progress_bars():
@@ -172,11 +179,10 @@ def _difference(
             if name not in tensors or not torch.equal(tensors[name], value_of(name).to(tensors[name].dtype)):
                 return name
             advance(1)
-    stop_tokens = set(token_list(model.generation_config.eos_token_id))
     same = {
         # Some classes of tokenizer append a default token of their own, as they do for the base model.
         "vocabulary": tokenizer_again.get_vocab().items() >= tokenizer.get_vocab().items(),
         "chat template": tokenizer_again.chat_template == tokenizer.chat_template,
-        "stop token": set(token_list(again.generation_config.eos_token_id)) == stop_tokens,
+        "stop token": token_list(again.generation_config.eos_token_id) == stop_tokens,
     }
     return next((what for what, is_same in same.items() if not is_same), None)

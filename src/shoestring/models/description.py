@@ -19,7 +19,7 @@ from huggingface_hub import metadata_load
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from yaml import YAMLError
 
-from shoestring.models import hub
+from shoestring.models import hub, version_4
 from shoestring.models.failures import loading
 from shoestring.models.quantized import QUANTIZATION_KEYS
 from shoestring.models.source import Source
@@ -80,6 +80,10 @@ class Description:
     files: FileContents
     licence: dict[str, Any]
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        return token_list(read_json(self.files, "generation_config.json").get("eos_token_id"))
+
     def write(self, folder: Path, training: Training | None) -> None:
         for name, content in self.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
@@ -111,6 +115,8 @@ def describe(
         files |= _config_files(source, model)
         _amend_config(files, source.config, model, dtype, was_resaved)
         _amend_stop_tokens(files, model)
+        if source.settings.tokenizer:
+            _amend_token_ids(files, tokenizer)
         return Description(files, training.licence if training else home.licence())
 
 
@@ -212,7 +218,7 @@ def _amend_config(
         if PureWindowsPath(section.get("_name_or_path") or "").anchor:  # which also knows a POSIX root
             section["_name_or_path"] = ""  # a local path is nobody else's business
         if was_resaved:
-            _add_version_4_rope(section)
+            version_4.add_config_keys(section)
     write_json(files, "config.json", config)
 
 
@@ -236,21 +242,17 @@ def _resize_vocabulary(config: dict[str, Any], before: Mapping[str, Any], after:
             config[key] = value
 
 
-def _add_version_4_rope(config: dict[str, Any]) -> None:
-    """Adds the keys that transformers 4 and the converters read, which version 5 gathers in `rope_parameters`."""
-    rope = dict(config.get("rope_parameters") or {})
-    if isinstance(rope.get("full_attention"), dict):  # one set of parameters for each kind of layer
-        if config.get("model_type") in ("gemma3_text", "gemma3n_text") and rope.get("sliding_attention"):
-            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        rope = dict(rope["full_attention"])
-    if "rope_theta" not in rope:
-        return
-    is_neox = str(config.get("model_type")).startswith("gpt_neox")
-    config["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
-    if "partial_rotary_factor" in rope:
-        config["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    if rope.get("rope_type", "default") != "default":
-        config["rope_scaling"] = rope
+def _amend_token_ids(files: FileContents, tokenizer: PreTrainedTokenizerBase) -> None:
+    """For a tokenizer from elsewhere, in which the base model's special ids may be those of ordinary tokens."""
+    special = tokenizer.added_tokens_decoder.keys()
+    for name in ("config.json", "generation_config.json"):
+        settings = read_json(files, name)
+        for key in ("bos_token_id", "eos_token_id"):
+            token_ids = token_list(settings.get(key))
+            kept = [token_id for token_id in token_ids if token_id in special]
+            if kept != token_ids:
+                settings[key] = kept or getattr(tokenizer, key)
+        write_json(files, name, settings)
 
 
 def _amend_stop_tokens(files: FileContents, model: PreTrainedModel) -> None:
@@ -259,8 +261,12 @@ def _amend_stop_tokens(files: FileContents, model: PreTrainedModel) -> None:
         files["generation_config.json"] = model.generation_config.to_json_string().encode()
     settings = read_json(files, "generation_config.json")
     stop_tokens = token_list(model.generation_config.eos_token_id)
-    if set(stop_tokens) != set(token_list(settings.get("eos_token_id"))):
-        write_json(files, "generation_config.json", settings | {"eos_token_id": stop_tokens})
+    if set(stop_tokens) == set(token_list(settings.get("eos_token_id"))):
+        return
+    settings["eos_token_id"] = stop_tokens
+    if settings.get("_from_model_config"):  # which lets transformers 4 put config.json's settings in their place
+        settings["_from_model_config"] = False
+    write_json(files, "generation_config.json", settings)
 
 
 def token_list(token_ids: int | Sequence[int] | None) -> list[int]:

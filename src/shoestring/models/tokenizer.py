@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from shoestring.models import hub
+from shoestring.models import hub, version_4
 
 FileContents = dict[str, bytes]  # by each file's path within a model's folder
 
@@ -101,7 +101,7 @@ def amend_tokenizer_files(
     if has_new_tokens:
         _add_tokens(files, settings, tokenizer)
     if was_resaved:
-        _add_version_4_settings(settings, tokenizer)
+        version_4.add_tokenizer_keys(settings, tokenizer)
     names_plain_class = settings.get("tokenizer_class") in (_PLAIN_CLASS, _PLAIN_CLASS_IN_5)
     if type(tokenizer) is PreTrainedTokenizerFast and (was_resaved or not names_plain_class):
         settings["tokenizer_class"] = _PLAIN_CLASS
@@ -130,18 +130,6 @@ def _add_tokens(files: FileContents, settings: dict[str, Any], tokenizer: PreTra
     beyond = {token["content"]: token_id for token_id, token in added.items() if token_id >= tokenizer.vocab_size}
     write_json(files, "added_tokens.json", read_json(files, "added_tokens.json") | beyond)
     files.pop("tekken.json", None)  # it has no place for them, and some programs would prefer it
-
-
-def _add_version_4_settings(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
-    """Version 5 saves a list under a key where version 4 expects tokens by name, and fails on anything else."""
-    if isinstance(settings.get("extra_special_tokens"), list):
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    if named := settings.pop("model_specific_special_tokens", None):
-        settings["extra_special_tokens"] = named
-    # Version 4 rebuilds the start of a text from this setting, whose default depends on the class.
-    with_special = tokenizer("a")["input_ids"]
-    without_special = tokenizer("a", add_special_tokens=False)["input_ids"]
-    settings.setdefault("add_bos_token", with_special[:1] != without_special[:1])
 
 
 def _replace_template(files: FileContents, settings: dict[str, Any], template: str) -> None:

@@ -1,7 +1,6 @@
 """The model card of an export. It names no data and no local path, because it may be published."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import yaml
 from transformers import AutoModelForImageTextToText
 
 from shoestring.models.build import auto_class
-from shoestring.models.description import Training
+from shoestring.models.description import Description, Training
 from shoestring.models.source import has_own_code
 
 _CHAT_PROMPT = (
@@ -20,17 +19,16 @@ _TEXT_PROMPT = ('inputs = tokenizer("Once upon a time", return_tensors="pt")',)
 
 
 def model_card(
-    name: str, model: Any, tokenizer: Any, dtype: torch.dtype, training: Training | None, licence: Mapping[str, Any]
+    name: str, model: Any, tokenizer: Any, dtype: torch.dtype, training: Training | None, description: Description
 ) -> str:
     task = "image-text-to-text" if auto_class(model.config) is AutoModelForImageTextToText else "text-generation"
-    header = {**licence, "library_name": "transformers", "pipeline_tag": task, "tags": ["shoestring"]}
+    header = {**description.licence, "library_name": "transformers", "pipeline_tag": task, "tags": ["shoestring"]}
     is_chat = bool(tokenizer.chat_template)
-    stop_tokens = model.generation_config.eos_token_id
     facts = {
         "Architecture": f"{model.config.model_type}, {model.num_parameters():,} parameters",
         "Weights": str(dtype).removeprefix("torch."),
         "Prompts": "conversations, through the tokenizer's chat template" if is_chat else "text to continue",
-        "Stop token ids": stop_tokens,
+        "Stop token ids": description.stop_tokens,
     }
     if training:
         facts["Training"] = (
