@@ -124,6 +124,11 @@ def test_utf8_stays_utf8_under_a_named_encoding(learned, write):
     assert learned("notes", encoding="cp1250") == ["Dziękuję<eos>"] * 2
 
 
+def test_a_named_code_page_does_not_make_a_binary_file_text(load, write):
+    with pytest.raises(UserError, match="not a text file"):
+        load(write("a.txt", b"PK\x03\x04\x14" + bytes(30)), encoding="cp1250")
+
+
 @pytest.mark.parametrize(("saved_as", "named"), [("utf-8", None), ("utf-8", "cp1250"), ("cp1250", "cp1250")])
 def test_the_first_accent_may_come_late(learned, write, saved_as, named):
     lines = json.dumps({"text": "plain", "unused": "x" * 2**20}) + '\n{"text": "Dziękuję"}'
@@ -293,6 +298,12 @@ def test_the_limit_on_a_record_is_not_one_on_the_file(load, write, monkeypatch):
     for shape in (records, list(records.values()), {"data": list(records.values())}):
         corpus = load(write("large.json", json.dumps(shape, indent=0)))
         assert len(list(corpus.examples())) == 70
+
+
+def test_a_huge_object_keeps_its_questions(learned, write, monkeypatch):
+    monkeypatch.setattr(jsons, "MAX_RECORD_CHARS", 2**20)
+    answers = {"Tea?": "Yes."} | {f"And {number}?": "x" * 50_000 for number in range(70)}
+    assert learned(write("a.json", json.dumps(answers)), max_examples=1) == [exchange("Tea?", "Yes.")]
 
 
 TURNS = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}]

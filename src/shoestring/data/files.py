@@ -87,7 +87,7 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
         sample = _first_block_beyond_ascii(_unpacked(raw, name)) or head
     encoding = _encoding(sample, settings.encoding, account)
     if encoding is None:
-        yield 0, BadRecord("this is not a text file. Unpack it, or save it as UTF-8 text or CSV.")
+        yield 0, BadRecord("this is not a text file. Unpack it, save it as UTF-8 text or CSV, or add --encoding utf-8.")
         return
     if kind == "text" and starts_with_records(head.decode(encoding, "replace"), settings.columns):
         account.describe("read as JSON")
@@ -124,15 +124,18 @@ def _encoding(sample: bytes, named: str | None, account: Account) -> str | None:
     detected = chardet.detect(
         sample, max_bytes=_SAMPLE_BYTES, exclude_encodings=_NOT_DETECTED, prefer_superset=not sample.isascii()
     )
-    encoding = detected["encoding"] and codecs.lookup(detected["encoding"]).name
-    if named and not (encoding or "").startswith("utf"):
+    encoding = codecs.lookup(detected["encoding"]).name if detected["encoding"] else ""
+    named = codecs.lookup(named).name if named else ""
+    # A code page would decode a binary file too, but UTF-8 and UTF-16 check their bytes.
+    if not encoding and not named.startswith("utf"):
+        return None
+    if named and not encoding.startswith("utf"):
         if encoding != "ascii":
             account.use("encoding")
-        encoding = codecs.lookup(named).name
+        encoding = named
     if encoding in ("ascii", "utf-8", "utf-8-sig"):
         return "utf-8-sig"
-    if encoding:
-        account.describe(encoding)
+    account.describe(encoding)
     return encoding
 
 

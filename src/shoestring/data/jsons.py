@@ -78,9 +78,10 @@ def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already
         except BrokenFile as error:
             if opener != "{" or error.args[1] != TOO_LARGE:
                 raise
-            account.describe("the values of a JSON object")
+            account.describe("a JSON object, entry by entry")
             for line, key, value in cursor.entries():
-                yield line, {key: value} if isinstance(value, str) and is_sentence(key) else value
+                is_reply = isinstance(value, str) and is_sentence(key)
+                yield line, {key: value} if is_reply else value
             continue
         if opener == "[":
             items = cursor.items()
