@@ -23,6 +23,12 @@ def text(tmp_path):
 
 
 @pytest.fixture
+def other_text(tmp_path):
+    (tmp_path / "cake.txt").write_text("Cake is still in the oven.")
+    return tmp_path / "cake.txt"
+
+
+@pytest.fixture
 def drawn(monkeypatch):
     maps, png = {}, HeatMap.png
     monkeypatch.setattr(HeatMap, "png", lambda self: maps.update({self.title: self}) or png(self))
@@ -42,21 +48,21 @@ def test_preview_shows_the_chunks(small, large, text, capsys):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])  # a fused kernel, and plain softmax
-def test_heat_maps_hold_the_models_own_attention(tmp_path, text, drawn, family):
+def test_heat_maps_hold_the_models_own_attention(tmp_path, text, other_text, drawn, family):
     model = save_tiny_model(tmp_path / "model", family, initializer_range=0.3)
     settings = {"eval_data": text, "attention_layers": [-1, 9], "attention_heads": [3, 9], "offload": "host"}
-    run = runs.train(model, text, tmp_path / "run", **settings)
+    run = runs.train(model, other_text, tmp_path / "run", **settings)
     ids = torch.tensor([tiny_tokenizer().encode(f"{TEXT}<eos>")])
     expected = oracle.load(run / "model")(ids, output_attentions=True).attentions[1][0, 3]
     assert pictures(run) == list(drawn) == ["Attention, layer 1, head 3"]
     torch.testing.assert_close(torch.from_numpy(drawn[pictures(run)[0]].shares), expected)
 
 
-def test_both_halves_are_drawn_in_the_report_and_tensorboard(tmp_path, small, large, text, drawn):
+def test_both_halves_are_drawn_in_the_report_and_tensorboard(tmp_path, small, large, text, other_text, drawn):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     settings = {"guide": large, "eval_data": text, "attention_layers": 0, "tensorboard": True}
-    run = runs.train(small, text, tmp_path / "run", **settings)
+    run = runs.train(small, other_text, tmp_path / "run", **settings)
     tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
     assert pictures(run) == tags["images"] == list(drawn) and "l2_distance" in tags["scalars"]
     assert "error on its next chunk" in (run / "report.html").read_text("utf-8")

@@ -190,4 +190,3 @@ def test_no_source_trains_on_what_another_holds_out(load, numbered, write):
     for corpus in (load(numbered(100), copy), load(copy, eval_data=numbered(5))):
         assert set(epoch(corpus.batches(True))) == {f"n{index}" for index in range(100)} - set(held(corpus))
         assert "left out, since the same is held out elsewhere" in "\n".join(corpus.summary())
-    assert len(epoch(load(copy, eval_data=copy).batches(True))) == 100

@@ -25,7 +25,8 @@ def test_json_lists_every_example_held_out_or_not(run, write):
     lines = [json.loads(line) for line in out.splitlines()]
     ids = tiny_tokenizer().encode("<|im_start|>user\n?<|im_end|>\n<|im_start|>assistant\nyes<|im_end|>\n")
     scored = [False] * (len(ids) - 5) + [True] * 4 + [False]
-    assert (status, err) == (0, "")
+    assert status == 0
+    assert err.startswith("faq.csv  40 conversations")
     assert lines == [{"source": f"faq.csv:{line}", "ids": ids, "scored": scored} for line in range(2, 42)]
 
 

@@ -39,7 +39,8 @@ def test_a_fixed_loss_scale_is_applied_undone_and_never_lowered(chats, tmp_path)
 
 
 def test_evaluation_stops_at_the_cap(llama, chats, tmp_path):
-    result = shoestring.train(llama, chats, out=tmp_path / "run", eval_data=chats, eval_rows=4, **runs.PLAIN)
+    other = runs.write_chats(tmp_path / "other.jsonl", seed=1)
+    result = shoestring.train(llama, other, out=tmp_path / "run", eval_data=chats, eval_rows=4, **runs.PLAIN)
     first_four = runs.examples_by_step(llama, chats)[0]
     assert result.before.tokens == result.after.tokens == oracle.scored_tokens(first_four)
     assert result.before.loss == pytest.approx(oracle.mean_loss(oracle.load(llama), first_four).item(), rel=1e-5)

@@ -3,15 +3,18 @@
 import json
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from shoestring.config import Config, Name
-from shoestring.data import evaluation_rows
+from shoestring.data import Corpus, prepare, prepare_evaluation
+from shoestring.data.holdout import trained_on
+from shoestring.device import restoring_allocator_limit
 from shoestring.engine.onednn import fastest_fp32_products
-from shoestring.errors import ShoestringError
+from shoestring.errors import ShoestringError, UserError
 from shoestring.evaluate import Evaluation, Score, evaluate
 from shoestring.models.probe import examine
 from shoestring.models.source import Source, find_model, load_tokenizer
@@ -20,19 +23,23 @@ from shoestring.planning.hardware import Hardware, detect
 from shoestring.planning.team import Team
 from shoestring.run.loading import load_engine
 from shoestring.run.setup import make_forecast, needed_vocabulary
-from shoestring.terminal import show, show_table
+from shoestring.run_folder import TRAINING_FILE, RunFolder
+from shoestring.terminal import note, show, show_table
 
 _TOKENS_A_PASS = {"cpu": 2048, "cuda": 32768}  # enough on a GPU to hide the transfer of parked weights
 
 
+@restoring_allocator_limit()
 def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Evaluation:
     """Scores all of `data`. The result is weighted by token, and `sources` has each source's own."""
     config = Config.load(model=model, data=data, **settings)
     source = find_model(config.job.model, config.model)
     hardware, tokenizer = detect(config.placement), load_tokenizer(source)
-    sources = evaluation_rows(
+    corpus = prepare_evaluation(
         config.job.data, tokenizer, config.data, stride=config.evaluating.stride, context_tokens=source.context_tokens
     )
+    note("\n".join([*corpus.sources_summary(with_splits=False), *_training_notes(corpus, source)]))
+    sources = corpus.held_out("eval", can_pack=False)
     first = next(iter(sources.values()))
     seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.stores)
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
@@ -66,6 +73,67 @@ def display(evaluation: Evaluation, as_json: bool) -> None:
         for name, s in scores.items()
     ]
     show_table([("", *figures(evaluation)), *rows])
+
+
+def _training_notes(scored: Corpus, source: Source) -> list[str]:
+    """Where the weights are a run's, a line for each source that the run trained on, in whole or in part."""
+    run = _run_of(source)
+    if run is None:
+        return []
+    consequence = "so the score is better than new data would get"
+    trained = _training_corpus(run, source)
+    if trained is not None:
+        notes = []
+        copied = trained_on(scored.parts, trained.parts, scored.template.tokenizer)
+        for part, is_copied in zip(scored.parts, copied, strict=True):
+            if is_copied.any():
+                share = f"{is_copied.sum():,} of the {len(is_copied):,} examples"
+                notes.append(f"Not held out: {run.path} trained on {share} of {part.name}, {consequence}.")
+        if notes:
+            return notes
+    # The files' hashes still tell when the data has moved, or is too repetitive for copies to stand out.
+    training_names = run.config().job.data
+    recorded = {value for name, value in run.recorded()["data_fingerprints"].items() if name in training_names}
+    if same := [name for name, value in scored.fingerprints.items() if value in recorded]:
+        more = f" and {len(same) - 1:,} more" if same[1:] else ""
+        return [f"Not held out: {run.path} trained on {same[0]}{more}, {consequence}."]
+    if trained is None:
+        return [f"Whether {run.path} trained on any of this is not known: its data is remote, or has moved or changed."]
+    return []
+
+
+def _run_of(source: Source) -> RunFolder | None:
+    """The run whose result or checkpoint the model is."""
+    folder = Path(source.name)
+    if not (folder / TRAINING_FILE).is_file():
+        return None
+    parent = folder.parent if len(folder.parts) > 1 else folder.absolute().parent
+    run = RunFolder(parent.parent if parent.name == "checkpoints" else parent)
+    with suppress(UserError):  # an export may lie beside some other config.yaml
+        run.recorded()
+        return run
+    return None
+
+
+def _training_corpus(run: RunFolder, source: Source) -> Corpus | None:
+    """The run's data as it was split for training. None if it has changed, or if it would have to be fetched."""
+    with suppress(UserError):
+        config, recorded = run.config(), run.recorded()
+        names = [*config.job.data, *config.data.eval_data, *config.data.test_data]
+        if not all(Path(name).is_absolute() for name in names):
+            return None
+        corpus = prepare(
+            config.job.data,
+            load_tokenizer(source),
+            config.data,
+            seed=config.job.seed,
+            context_tokens=source.context_tokens,
+            refuse_copies=False,
+        )
+        has_same_files = list(corpus.fingerprints.values()) == list(recorded["data_fingerprints"].values())
+        if has_same_files and corpus.train_tokens == recorded["train_tokens"]:
+            return corpus
+    return None
 
 
 def _with_faithful_numbers(config: Config, source: Source, hardware: Hardware) -> Config:

@@ -12,7 +12,7 @@ from shoestring.data import Corpus, prepare
 from shoestring.generation.spelling import Spelling
 from shoestring.models.chunked import ChunkedConfig
 from shoestring.models.source import find_model, load_tokenizer
-from shoestring.terminal import show
+from shoestring.terminal import note, show
 
 Name = str | os.PathLike[str]
 _SHOWN_EXAMPLES, _SHOWN_TOKENS = 3, 200
@@ -46,6 +46,7 @@ def preview(model: Name | None = None, data: Name | Sequence[Name] | None = None
 
 def display(corpus: Corpus, as_json: bool) -> None:
     if as_json:
+        note("\n".join(corpus.sources_summary(with_splits=True)))
         for place, ids, scored in corpus.examples():
             line = {"source": place, "ids": ids.tolist(), "scored": scored.tolist()}
             if isinstance(corpus, ChunkedCorpus):

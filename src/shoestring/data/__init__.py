@@ -2,7 +2,7 @@
 
 from shoestring.data.batch import UNSCORED, Batch
 from shoestring.data.chat import encode_chat
-from shoestring.data.corpus import Corpus, evaluation_rows, prepare
+from shoestring.data.corpus import Corpus, evaluation_rows, prepare, prepare_evaluation
 from shoestring.data.finding import absolute
 from shoestring.data.rows import Batches, Rows
 from shoestring.data.tokens import encode_text
@@ -18,4 +18,5 @@ __all__ = [
     "encode_text",
     "evaluation_rows",
     "prepare",
+    "prepare_evaluation",
 ]

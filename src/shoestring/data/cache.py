@@ -29,6 +29,7 @@ _READING_SETTINGS |= {"assistant"}
 
 @dataclass(frozen=True)
 class Store:
+    key: str  # the name of its entry in the cache
     files: Sequence[File]
     tokens: NDArray[np.uint32]
     tokens_digest: str  # of the tokens with their masks, computed once when the entry is written
@@ -41,11 +42,12 @@ class Store:
 def load_store(files: Sequence[File], template: Template, settings: DataSettings) -> Store:
     encoder = template.encoder
     key = digest(
-        [(file.digest, Path(file.name).suffixes[-2:]) for file in files],
+        [(file.digest, Path(file.name).suffixes[-3:]) for file in files],
         [encoder.definition, encoder.bos, encoder.eos, template.dated_source, template.tokenizer.special_tokens_map],
+        template.max_tokens,
         settings.model_dump(include=_READING_SETTINGS),
         _code_digest(Path(__file__).parents[1]),
-        [version(library) for library in ("tokenizers", "transformers")],
+        [version(library) for library in ("tokenizers", "transformers", "jinja2", "chardet", "ftfy")],
     )
     with entry("tokens", key) as (folder, partial):
         if not _is_whole(folder):
@@ -54,7 +56,7 @@ def load_store(files: Sequence[File], template: Template, settings: DataSettings
         facts = json.loads((folder / "facts.json").read_text())
         account = Account(**facts["account"])
         tokens, records = _mapped(folder / "tokens", np.uint32), _mapped(folder / "records", RECORD)
-        return Store(files, tokens, facts["tokens_digest"], records, account, encoder.bos, lease(folder))
+        return Store(key, files, tokens, facts["tokens_digest"], records, account, encoder.bos, lease(folder))
 
 
 @cache

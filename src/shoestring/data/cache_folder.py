@@ -16,7 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from shoestring.errors import ShoestringError
 
-Kind = Literal["tokens", "downloads", "ipfs"]
+Kind = Literal["tokens", "copies", "downloads", "ipfs"]
 LIMIT_BYTES = 10 * 2**30  # of each kind
 _DAY_SECONDS = 86400
 _OLDEST_SECONDS = 30 * _DAY_SECONDS
@@ -64,6 +64,7 @@ def lease(folder: Path) -> BaseFileLock:
 def evict() -> None:
     """Only what can be made again. A copy from IPFS may be the last one, so it stays."""
     _evict(_root("tokens"), spared_seconds=0)
+    _evict(_root("copies"), spared_seconds=0)
     _evict(_root("downloads"), spared_seconds=_DAY_SECONDS)  # another process may have yet to read it
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -13,15 +15,17 @@ from shoestring.data import holdout
 from shoestring.data.cache import Store, load_store
 from shoestring.data.cache_folder import digest, evict
 from shoestring.data.chat import BUILT_IN, TEMPLATE_DAY, Template
-from shoestring.data.examples import TEXT_TOKENS, Examples, Part, cut, default_seq_len
+from shoestring.data.examples import TEXT_TOKENS, Examples, Part, cut, default_seq_len, first_examples, longest_row
 from shoestring.data.finding import absolute_name, find_sources
 from shoestring.data.layouts import listing
+from shoestring.data.listing import tallies
 from shoestring.data.packing import Indices, pack_in_order, pack_tightly
 from shoestring.data.reading import place_name
+from shoestring.data.records import tally
 from shoestring.data.rows import Batches, Rows, example_tokens, read_order
-from shoestring.data.sources import File, Source
-from shoestring.data.splits import Split
-from shoestring.data.summary import BRIEF_TOKENS, describe, marked, problems
+from shoestring.data.sources import File, Source, fixed_folder
+from shoestring.data.splits import SPLIT_NAMES, Split
+from shoestring.data.summary import BRIEF_TOKENS, describe, idle_settings, is_capped, marked, problems
 from shoestring.data.tokens import Encoder
 from shoestring.errors import UserError
 
@@ -69,8 +73,6 @@ class Corpus:
         return any(part.store.records["is_chat"].any() for part in self.parts if part.role == "train")
 
     def summary(self) -> list[str]:
-        width = min(max(len(part.name) for part in self.parts), 32) + 2
-        lines = [line for part in self.parts for line in describe(part, self.seq_len, width)]
         facts = [f"Rows of {self.seq_len:,} tokens", f"{self.train_tokens:,} tokens an epoch"]
         if self.settings.weights:
             shares = (f"{weight / sum(self.settings.weights):.0%}" for weight in self.settings.weights)
@@ -80,9 +82,28 @@ class Corpus:
         if self.is_chat:
             facts.append(f"chat template: {self.template.name}")
         if self.settings.holdout != 0 and not any(part.chosen["eval"].any() for part in self.parts):
-            facts.append("too little data to hold any out")
+            has_copies = any(part.released for part in self.parts)
+            facts.append(f"too little {'distinct ' if has_copies else ''}data to hold any out")
         samples = (f"Learns the [marked] part:  {text}" for _, text in self.samples(1, BRIEF_TOKENS))
-        return [*lines, "; ".join(facts), *samples]
+        return [*self.sources_summary(with_splits=True), "; ".join(facts), *samples]
+
+    def sources_summary(self, with_splits: bool) -> list[str]:
+        """How each source was read and what was left out of it, and which settings changed nothing."""
+        width = min(max(len(part.name) for part in self.parts), 32) + 2
+        lines = [line for part in self.parts for line in describe(part, self.seq_len, width, with_splits)]
+        return [*lines, *idle_settings(self.settings, self.parts)]
+
+    def hidden_by(self, run_folder: str | Path) -> str | None:
+        """A file that is read now, and that would be skipped as a run's output once `run_folder` holds a run."""
+        folder = Path(run_folder).expanduser().resolve()
+        for part in self.parts:
+            local = {file.name: file.fetch().resolve() for file in part.store.files if not file.is_remote}
+            inside = [name for name, path in local.items() if path.is_relative_to(folder)]
+            # A run's folder is skipped whole only where the source starts above it.
+            starts_above = not fixed_folder(part.name).resolve().is_relative_to(folder)
+            if inside and (starts_above or len(inside) < len(local)):
+                return inside[0]
+        return None
 
     def samples(self, count: int, most_tokens: int, split: Split = "train") -> Iterator[tuple[str, str]]:
         """The place and marked text of each source's first examples."""
@@ -137,9 +158,19 @@ class Corpus:
 
 
 def prepare(
-    sources: Sequence[str], tokenizer: Any, settings: DataSettings, *, seed: int, context_tokens: int | None
+    sources: Sequence[str],
+    tokenizer: Any,
+    settings: DataSettings,
+    *,
+    seed: int,
+    context_tokens: int | None,
+    refuse_copies: bool = True,
 ) -> Corpus:
-    """Tokenize the sources, or find them in the cache. Sets the tokenizer's chat template to the one that was used."""
+    """Tokenize the sources, or find them in the cache. Sets the tokenizer's chat template to the one that was used.
+
+    Evaluation or test data that is a copy of the training data is refused. A run that has already begun passes
+    `refuse_copies=False`, and those examples are then not scored.
+    """
     if settings.weights and len(settings.weights) != len(sources):
         raise UserError(
             f"--weights needs one number for each of the {len(sources)} sources, not {len(settings.weights)}."
@@ -148,18 +179,25 @@ def prepare(
     wanted = _wanted(sources, settings)
     stores = _load([source.splits[split] for source, split, _ in wanted], template, settings)
     seq_len = settings.seq_len or default_seq_len(stores, context_tokens, settings.batch_tokens, settings.pack)
-    parts, fingerprints = [], dict[str, str]()
+    parts = []
     for number, ((source, split, role), store) in enumerate(zip(wanted, stores, strict=True)):
-        part = _part(source, role, store, cut(store, number, seq_len)[: settings.max_examples], seq_len)
+        is_own_split = role != "train" and not _held_out_by(settings)[role][0]
+        notes = [] if is_own_split else _notes(source, split, role)
+        part = _part(source.name, role, notes, store, cut(store, number, seq_len), seq_len, settings)
         if role == "train":
             holdout.draw(part, _shares(source, settings), seed)
         elif role == "eval" and settings.holdout is None and not settings.eval_data:
             holdout.cap(part)
         parts.append(part)
-        name = absolute_name(source.name)
-        fingerprints[name] = digest(fingerprints.get(name), [file.digest for file in source.splits[split]])
-    holdout.drop_copies(parts)
+    unscored = _unscored_tests(wanted, template, settings, seq_len)
+    holdout.separate(parts, unscored, tokenizer, refuse_copies=refuse_copies, keep_every_source=bool(settings.weights))
+    for test in unscored:
+        if test.released:
+            trained = next(part for part in parts if part.name == test.name)
+            trained.notes.append("its test split holds most of the training data, and cannot give a held-out score")
 
+    names = [*sources, *settings.eval_data, *settings.test_data]
+    fingerprints = _fingerprints(names, [(source, split) for source, split, _ in wanted])
     order = None
     if settings.order:
         order = read_order(settings.order, parts)
@@ -174,28 +212,61 @@ def prepare(
     return corpus
 
 
-def evaluation_rows(
+def prepare_evaluation(
     sources: Sequence[str], tokenizer: Any, settings: DataSettings, *, stride: int | None, context_tokens: int | None
-) -> dict[str, Rows]:
-    """All of each source, one example or window a row. Windows that overlap score each token once."""
+) -> Corpus:
+    """All of each source, as the corpus's evaluation split. Windows that overlap score each token once."""
     template = _template(tokenizer, settings, context_tokens)
     found = find_sources(sources, settings)
-    files = [source.splits.get("test") or source.splits.get("eval") or source.splits["train"] for source in found]
-    stores = _load(files, template, settings)
+    preferred: tuple[Split, ...] = ("test", "eval", "train")
+    wanted = [(source, next(split for split in preferred if split in source.splits)) for source in found]
+    stores = _load([source.splits[split] for source, split in wanted], template, settings)
     seq_len = settings.seq_len or default_seq_len(stores, context_tokens, None, pack=False)
     if stride is not None and not 0 < stride <= (settings.seq_len or max(seq_len, TEXT_TOKENS)):
         raise UserError(f"--stride must be between 1 and --seq-len ({seq_len}), or some tokens would be passed over.")
-    rows = {}
-    for number, (source, store) in enumerate(zip(found, stores, strict=True)):
-        examples = cut(store, number, seq_len, stride)[: settings.max_examples]
-        _part(source, "eval", store, examples, seq_len)
-        rows[source.name] = Rows(stores, examples, np.arange(len(examples) + 1), seq_len, template.encoder.eos)
-    return rows
+    parts = []
+    for number, ((source, split), store) in enumerate(zip(wanted, stores, strict=True)):
+        examples = cut(store, number, seq_len, stride)
+        parts.append(_part(source.name, "eval", _notes(source, split, "eval"), store, examples, seq_len, settings))
+    return Corpus(parts, template, settings, 0, seq_len, None, _fingerprints(sources, wanted))
+
+
+def evaluation_rows(
+    sources: Sequence[str], tokenizer: Any, settings: DataSettings, *, stride: int | None, context_tokens: int | None
+) -> dict[str, Rows]:
+    """All of each source, one example or window a row."""
+    corpus = prepare_evaluation(sources, tokenizer, settings, stride=stride, context_tokens=context_tokens)
+    return corpus.held_out("eval", can_pack=False)
+
+
+def _fingerprints(names: Sequence[str], read: Sequence[tuple[Source, Split]]) -> dict[str, str]:
+    """For each name in the order given, a hash of the files that were read for it."""
+    hashes: dict[str, str] = {}
+    for source, split in read:
+        for member in source.members or [source]:
+            name = absolute_name(member.name)
+            hashes[name] = digest(hashes.get(name), [file.digest for file in member.splits[split]])
+    return {name: hashes.get(name, digest(None, [])) for name in map(absolute_name, names)}
+
+
+def _unscored_tests(
+    wanted: Sequence[tuple[Source, Split, Split]], template: Template, settings: DataSettings, seq_len: int
+) -> list[Part]:
+    """The training sources' own test splits, where the run does not score them but still holds data out."""
+    if settings.holdout == 0 or settings.test_holdout:
+        return []
+    parts = []
+    for source, _, role in wanted:
+        if role == "train" and "test" in source.splits:
+            with suppress(UserError):  # a test split that is published without its answers cannot be read
+                store = load_store(source.splits["test"], template, settings)
+                parts.append(_part(source.name, "test", [], store, cut(store, 0, seq_len), seq_len, settings))
+    return parts
 
 
 def _wanted(names: Sequence[str], settings: DataSettings) -> list[tuple[Source, Split, Split]]:
     """Each source with the split to read from it, and the role that this has in the run."""
-    training = find_sources(names, settings)
+    training = find_sources(names, settings, join_many=not settings.weights)
     wanted: list[tuple[Source, Split, Split]] = [(source, "train", "train") for source in training]
     for role, (separate, share) in _held_out_by(settings).items():
         if separate:
@@ -219,7 +290,9 @@ def _held_out_by(settings: DataSettings) -> dict[Split, tuple[Sequence[str], flo
 def _template(tokenizer: Any, settings: DataSettings, context_tokens: int | None) -> Template:
     if context_tokens and (settings.seq_len or 0) > context_tokens:
         raise UserError(f"--seq-len {settings.seq_len} is more than the {context_tokens} tokens that the model takes.")
-    return Template(tokenizer, Encoder(tokenizer, settings.special_tokens), settings.chat_template, TEMPLATE_DAY)
+    encoder = Encoder(tokenizer, settings.special_tokens)
+    row_tokens = longest_row(settings.seq_len, context_tokens)
+    return Template(tokenizer, encoder, settings.chat_template, TEMPLATE_DAY, row_tokens=row_tokens)
 
 
 def _load(groups: Sequence[Sequence[File]], template: Template, settings: DataSettings) -> list[Store]:
@@ -233,11 +306,26 @@ def _load(groups: Sequence[Sequence[File]], template: Template, settings: DataSe
     return stores
 
 
-def _part(source: Source, role: Split, store: Store, examples: Examples, seq_len: int) -> Part:
+def _notes(source: Source, split: Split, role: Split) -> list[str]:
+    """What was left out of a source of which one split is read."""
+    notes = [*source.notes, *tallies(source.left_out)]
+    if role == "train":
+        return [*notes, *source.split_notes]
+    if others := [file for other, files in source.splits.items() if other != split for file in files]:
+        notes.append(tally(len(others), f"not scored, outside the {SPLIT_NAMES[split]} split", others[0].name))
+    return notes
+
+
+def _part(
+    name: str, role: Split, notes: list[str], store: Store, examples: Examples, seq_len: int, settings: DataSettings
+) -> Part:
+    examples = first_examples(store.records, examples, settings.max_examples)
     chosen = {split: np.full(len(examples), split == role) for split in get_args(Split)}
-    part = Part(source.name, role, source.notes, store, examples, chosen)
+    part = Part(name, role, notes, store, examples, chosen)
     if not len(examples):
         raise UserError(f"{part.name} has nothing to score: {'; '.join(problems(part, seq_len)) or 'it is empty'}.")
+    if settings.max_examples and is_capped(part, settings.max_examples):
+        part.notes.append(f"nothing after the first {settings.max_examples:,} is used; see --max-examples")
     return part
 
 

@@ -1,7 +1,7 @@
 """Cutting records to the length of a row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,12 @@ class Part:
     store: Store
     examples: Examples
     chosen: dict[str, Mask]  # for each split, which examples are in it
+    released: list[int] = field(default_factory=list)  # examples that could not stay held out, for their copies
+
+
+def longest_row(seq_len: int | None, context_tokens: int | None) -> int:
+    """The most tokens that a row can have, known before the data is read."""
+    return seq_len or min(context_tokens or _LONGEST_DEFAULT_TOKENS, _LONGEST_DEFAULT_TOKENS)
 
 
 def default_seq_len(stores: Sequence[Store], context_tokens: int | None, batch_tokens: int | None, pack: bool) -> int:
@@ -41,7 +47,7 @@ def default_seq_len(stores: Sequence[Store], context_tokens: int | None, batch_t
     total = sum(len(store.tokens) for store in stores) if pack else 0
     roomy = min(TEXT_TOKENS, batch_tokens or TEXT_TOKENS)
     needed = max(longest(True), min(max(longest(False), total // 64), roomy))
-    most = min(context_tokens or _LONGEST_DEFAULT_TOKENS, _LONGEST_DEFAULT_TOKENS, max(batch_tokens or 2**62, needed))
+    most = min(longest_row(None, context_tokens), max(batch_tokens or 2**62, needed))
     plain = min(1 << (needed - 1).bit_length() if needed <= TEXT_TOKENS else -(-needed // 256) * 256, most)
     if not total or max(longest(False), needed) >= min(roomy, most):
         return plain
@@ -79,5 +85,29 @@ def cut(store: Store, number: int, seq_len: int, stride: int | None = None) -> E
     return examples if seq_len > 2 else examples[examples["length"] > 1]
 
 
-def firsts_of_records(examples: Examples) -> Indices:
-    return np.flatnonzero(np.r_[True, np.diff(examples["record"]) > 0])
+def item_numbers(records: NDArray[Any]) -> Indices:
+    """For each record, the number of its item. An item is a document, or a conversation with all of its records."""
+    return np.cumsum(~records["continues"]) - 1
+
+
+def item_checksums(records: NDArray[Any]) -> NDArray[np.uint32]:
+    """For each record, the checksum of its whole item."""
+    if not records["continues"].any():
+        return records["checksum"]
+    sums = np.add.reduceat(records["checksum"], np.flatnonzero(~records["continues"]), dtype=np.uint32)
+    return sums[item_numbers(records)]
+
+
+def opens_item(records: NDArray[Any], examples: Examples) -> Mask:
+    """For each example, whether it is the first of its document or conversation."""
+    return np.diff(item_numbers(records)[examples["record"]], prepend=-1) > 0
+
+
+def unit_numbers(records: NDArray[Any], examples: Examples) -> Indices:
+    """Numbers the examples from 0, with one number for all of a conversation's. A document's pieces each have one."""
+    return np.cumsum(opens_item(records, examples) | ~records["is_chat"][examples["record"]]) - 1
+
+
+def first_examples(records: NDArray[Any], examples: Examples, count: int | None) -> Examples:
+    """The first `count`, where a conversation counts once."""
+    return examples if count is None else examples[unit_numbers(records, examples) < count]

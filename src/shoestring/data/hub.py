@@ -41,7 +41,7 @@ def dataset_source(name: str) -> Source:
     splits: dict[Split, list[File]] = {"train": files(trained)}
     if not split:
         splits |= {SPLIT_OF[own]: files(own) for own in listed if own != trained and own in SPLIT_OF}
-    return Source(name, splits, [f"its split {trained}, of: {listing([*listed], 10)}"])
+    return Source(name, splits, split_notes=[f"its split {trained}, of: {listing([*listed], 10)}"])
 
 
 def _parts(name: str) -> tuple[str, str, str]:

@@ -40,7 +40,9 @@ def ipfs_source(name: str, settings: DataSettings) -> Source:
         hashes, listed = json.loads((folder / "corpus.json").read_text())
         files = [local_file(f"ipfs://{piece}", folder / "pieces" / piece) for piece in hashes]
         limited = "; see --ipfs-limit" if len(hashes) < listed else ""
-        return Source(name, {"train": files}, [f"Bittensor corpus: {len(hashes):,} of {listed:,} pieces{limited}"])
+        return Source(
+            name, {"train": files}, notes=[f"Bittensor corpus: {len(hashes):,} of {listed:,} pieces{limited}"]
+        )
     root = next((folder / "root").iterdir())
     if root.is_file():
         return Source(name, {"train": [local_file(name, root)]})

@@ -1,5 +1,6 @@
 """Files behind fsspec URLs, copied into the cache and then read like local ones."""
 
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.data.cache_folder import digest, entry
-from shoestring.data.sources import File, Source, listed_source, local_file
+from shoestring.data.listing import Tree
+from shoestring.data.sources import WILDCARD, File, Source, listed_source, local_file
 from shoestring.errors import ShoestringError, UserError
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
@@ -26,14 +28,23 @@ def url_source(name: str) -> Source:
         def file(found: str) -> File:
             return remote_file(f"{scheme}://{found}", name, (system, found))
 
-        if re.search(r"[*?[]", path):
+        if WILDCARD.search(path):
             if not (matches := sorted(filter(system.isfile, system.glob(path)))):
                 raise FileNotFoundError
-            return Source(name, {"train": list(map(file, matches))})
+            root = WILDCARD.split(path)[0].rpartition("/")[0]
+            matched = {found.removeprefix(root).lstrip("/"): found for found in matches}
+            tree = Tree(lambda inner: () if inner in matched else _names_in(system, posixpath.join(root, inner)))
+            files = [file(found) for inner, found in matched.items() if tree.admits(inner, path.split("/"))]
+            return Source(name, {"train": files}, tree.left_out)
         if not system.isdir(path):
             return Source(name, {"train": [file(path)]})
         inners = {found.removeprefix(path).lstrip("/"): found for found in system.find(path)}
-        return listed_source(name, list(inners), lambda inner: file(inners[inner]))
+        tree = Tree.of_files(inners)
+        return listed_source(name, list(filter(tree.admits, inners)), tree, lambda inner: file(inners[inner]))
+
+
+def _names_in(system: Any, folder: str) -> set[str]:
+    return {posixpath.basename(found.rstrip("/")) for found in system.ls(folder.rstrip("/"), detail=False)}
 
 
 def remote_file(name: str, url: str, opened: tuple[Any, str] | None = None) -> File:

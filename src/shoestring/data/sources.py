@@ -3,14 +3,20 @@
 import glob
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 from shoestring.data.files import format_of
+from shoestring.data.listing import LINK, OTHER_KIND, LeftOut, Tree, tallies
 from shoestring.data.records import tally
-from shoestring.data.splits import Split, named_splits
+from shoestring.data.splits import SPLIT_NAMES, Split, named_splits
 from shoestring.errors import UserError
+
+WILDCARD = re.compile(r"[*?[]")
+_ESCAPED = re.compile(r"\[([*?[])\]")  # as in a[[]1], where the wildcard stands for itself
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,10 @@ class File:
 class Source:
     name: str
     splits: dict[Split, list[File]]  # always has "train"
+    left_out: LeftOut = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    split_notes: list[str] = field(default_factory=list)  # which of its splits are trained on, if it is trained on
+    members: list["Source"] = field(default_factory=list)  # one for each name, if many names were joined into it
 
 
 def local_file(name: str, path: Path) -> File:
@@ -38,9 +47,41 @@ def file_digest(path: Path) -> str:
 
 
 def glob_source(name: str) -> Source | None:
-    matches = sorted(map(Path, glob.glob(str(Path(name).expanduser()), recursive=True)))  # noqa: PTH207
-    paths = (path for match in matches for path in (filter(_is_known, _walk(match)) if match.is_dir() else [match]))
-    return Source(name, {"train": [local_file(str(path), path) for path in dict.fromkeys(paths)]}) if matches else None
+    """Every file that matches, whatever its ending, and the files of known formats in the folders that match."""
+    pattern = Path(name).expanduser()
+    matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
+    if not matches:
+        return None
+    root = fixed_folder(name)
+    tree = Tree.local(root)
+    inners = []
+    for match in matches:
+        parts = match.relative_to(root).parts
+        inner = "/".join(parts)
+        # Only a pattern that asks for hidden entries matches them.
+        asked_for = [part for part in parts if part.startswith(".") or part in pattern.parts]
+        if inner and not tree.admits(inner, asked_for):
+            continue
+        if match.is_dir():
+            inners += _known(list(tree.walk(inner, asked_for)), tree)
+        elif match.exists():
+            inners.append(inner)
+        else:
+            tree.leave_out(inner, LINK)
+    files = [local_file(str(root / inner), root / inner) for inner in dict.fromkeys(inners)]
+    tree.take_back(inners)
+    if not files:
+        raise _nothing_to_read(name, tree)
+    return Source(name, {"train": files}, tree.left_out)
+
+
+def fixed_folder(name: str) -> Path:
+    """The folder before a glob's first wildcard. A name that is no glob is its own."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    folders = takewhile(lambda folder: not WILDCARD.search(_ESCAPED.sub("", folder)), path.parts[:-1])
+    return Path(*(_ESCAPED.sub(r"\1", folder) for folder in folders))
 
 
 def folder_source(name: str, folder: Path) -> Source:
@@ -56,42 +97,49 @@ def folder_source(name: str, folder: Path) -> Source:
             if (path := lists / f"{split}_tasks.txt").exists()
         }
         return Source(name, {split: [file(f"tasks/{task}.json") for task in tasks[split]] for split in tasks})
-    return listed_source(name, [path.relative_to(folder).as_posix() for path in _walk(folder)], file)
+    tree = Tree.local(folder)
+    return listed_source(name, list(tree.walk()), tree, file)
 
 
-def listed_source(name: str, inners: Sequence[str], file: Callable[[str], File]) -> Source:
-    """A folder's files of known formats, in the splits that their names give."""
-    visible = sorted(inner for inner in inners if not any(part.startswith(".") for part in inner.split("/")))
-    known = [inner for inner in visible if format_of(inner)]
+def listed_source(name: str, inners: Sequence[str], tree: Tree, file: Callable[[str], File]) -> Source:
+    """Of the files that a folder's tree admits, those of known formats, in the splits that their names give."""
+    known = _known(sorted(inners), tree)
     if not known:
-        raise UserError(
-            f"{name} holds no text, Markdown, CSV, JSON or Parquet files. Save PDF and Word files as text first. "
-            f"For text with other endings, use a glob such as '{name.rstrip('/')}/**/*.py'."
-        )
+        raise _nothing_to_read(name, tree)
     named = named_splits(known)
     splits: dict[Split, list[File]] = {"train": []}
-    for inner, split in named.items():
-        splits.setdefault(split, []).append(file(inner))
-    left_out = {
-        "skipped, of other kinds or links": [inner for inner in visible if not format_of(inner)],
-        "skipped, beside the data itself": [inner for inner in known if inner not in named],
-        "not trained on, as the validation split": [inner for inner in named if named[inner] == "eval"],
-        "not trained on, as the test split": [inner for inner in named if named[inner] == "test"],
-    }
-    return Source(name, splits, [tally(len(left), why, left[0]) for why, left in left_out.items() if left])
+    for inner in known:
+        if inner in named:
+            splits.setdefault(named[inner], []).append(file(inner))
+        else:
+            tree.leave_out(inner, "skipped, beside the data itself")
+    split_notes = []
+    for split in ("eval", "test"):
+        if held := [inner for inner in named if named[inner] == split]:
+            split_notes.append(tally(len(held), f"not trained on, as the {SPLIT_NAMES[split]} split", held[0]))
+    return Source(name, splits, tree.left_out, split_notes=split_notes)
 
 
-def _is_known(path: Path) -> bool:
-    return format_of(path.name) is not None
+def _known(inners: Sequence[str], tree: Tree) -> list[str]:
+    known = []
+    for inner in inners:
+        if format_of(inner):
+            known.append(inner)
+        else:
+            tree.leave_out(inner, OTHER_KIND)
+    return known
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """Files, and the links to folders that are not followed, without anything hidden and without run folders."""
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        is_run = entry.is_dir() and all(Path(entry, name).exists() for name in ("config.yaml", "metrics.jsonl"))
-        if entry.name.startswith(".") or is_run:
-            continue
-        if entry.is_dir(follow_symlinks=False):
-            yield from _walk(Path(entry))
-        elif entry.is_file() or not _is_known(Path(entry)):
-            yield Path(entry)
+class NothingToRead(UserError):
+    """A folder or a glob has no file that is data."""
+
+
+def _nothing_to_read(name: str, tree: Tree) -> NothingToRead:
+    left_out = f": {'; '.join(tallies(tree.left_out))}" if tree.left_out else ""
+    if os.path.lexists(name) or not WILDCARD.search(name):
+        return NothingToRead(
+            f"{name} holds no text, Markdown, CSV, JSON or Parquet files{left_out}. "
+            "Save PDF and Word files as text first. "
+            f"For text with other endings, use a glob such as '{name.rstrip('/')}/**/*.py'."
+        )
+    return NothingToRead(f"{name} matches no data{left_out}. To read a file that was skipped, name it.")

@@ -1,15 +1,19 @@
 """Which of a folder's files are read, and the split that their names give them."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from posixpath import basename, dirname
+from dataclasses import dataclass
+from itertools import accumulate
+from posixpath import basename, dirname, join
 from typing import Literal
 
 from shoestring.data.files import format_of
 
 Split = Literal["train", "eval", "test"]
 SPLIT_OF: dict[str, Split] = {"train": "train", "test": "test"}
-SPLIT_OF |= dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "eval")
+SPLIT_OF |= dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "eval")
+SPLIT_NAMES: dict[str, str] = {"train": "training", "eval": "validation", "test": "test"}
 _WORD = f"({'|'.join(SPLIT_OF)})"
 _SPLIT_FILE = re.compile(rf"(?:^|(?<=/)){_WORD}(?:[-_]\d[^/]*)?\.[^/]*$", re.IGNORECASE)
 _SPLIT_FOLDER = re.compile(rf"(?:^|(?<=/)){_WORD}/", re.IGNORECASE)
@@ -18,12 +22,19 @@ _SHARD_AND_ENDING = re.compile(r"([-_]\d+-of-\d+[^./]*)?\.[a-z]+(\.gz|\.zstd?)?$
 _ABOUT_DATA = re.compile(r"(?:^|/)(readme|licen[cs]e|metadata|dataset_infos?)\.(md|txt|rst|json)$", re.IGNORECASE)
 _EXPORTED_CHATS = re.compile(r"(.*/|)conversations(-\d+)?\.json")
 
+# The looser names that people give to splits, such as trainset, test_data_v2 or HeldOut.
+_LOOSE_SPLIT_OF = SPLIT_OF.copy()
+_LOOSE_SPLIT_OF |= {"training": "train", "testing": "test", "holdout": "eval", "heldout": "eval"}
+_DATA_WORDS = "dataset|data|set|corpus|examples|samples|split|all|full"
+_GLUED = re.compile(rf"({'|'.join(_LOOSE_SPLIT_OF)})(?={_DATA_WORDS})")
+_FILLER = re.compile(rf"{_DATA_WORDS}|v|k|of|part|final|new|clean|cleaned")
+
 Family = tuple[str, str]  # what comes before and after a split's word in a name
 
 
 def named_splits(inners: Sequence[str]) -> dict[str, Split]:
     """The split of each file to be read, in the same order. What lies beside splits describes or repeats them."""
-    return _by_siblings(_by_whole_names(_without_accounts(inners)))
+    return _by_loose_names(_by_siblings(_by_whole_names(_without_accounts(inners))))
 
 
 def _by_whole_names(inners: Sequence[str]) -> dict[str, Split]:
@@ -69,6 +80,79 @@ def _by_siblings(splits: dict[str, Split]) -> dict[str, Split]:
         if not (inner in data and _stem(inner) in wholes)  # faq.jsonl, which the others were cut from
         and not (dirname(inner) in folders and _ABOUT_DATA.search(inner))
     }
+
+
+@dataclass
+class _Entry:
+    """A file or a folder, as its name describes it."""
+
+    split: Split | None
+    subject: tuple[str, ...]  # the words that say neither its split nor merely that it is data
+    says_data: bool
+    is_file: bool
+    has_tables: bool = False
+
+
+def _by_loose_names(splits: dict[str, Split]) -> dict[str, Split]:
+    """As in test.jsonl or testset/ beside data.jsonl, train_v2.jsonl or trainset/."""
+    trained = [inner for inner in splits if splits[inner] == "train" and not _ABOUT_DATA.search(inner)]
+    folders: dict[str, dict[str, _Entry]] = defaultdict(dict)
+    for inner in trained:
+        is_table = format_of(inner) != "text"
+        for path in _paths_down_to(inner):
+            entries = folders[dirname(path)]
+            if path not in entries:
+                entries[path] = _entry(basename(path), is_file=path == inner)
+            entries[path].has_tables |= is_table
+    held: dict[str, Split] = {}
+    for entries in folders.values():
+        held |= _held_entries(entries)
+    with_splits = {dirname(path) for path in held}
+    named = {}
+    for inner, split in splits.items():
+        if not (dirname(inner) in with_splits and _ABOUT_DATA.search(inner)):
+            found = [held[path] for path in _paths_down_to(inner) if path in held]
+            named[inner] = found[0] if found and split == "train" else split
+    return named
+
+
+def _held_entries(entries: dict[str, _Entry]) -> dict[str, Split]:
+    """Those of one folder's entries that are the validation or test split of the others."""
+    others = [entry for entry in entries.values() if entry.split in (None, "train")]
+    table_subjects = {entry.subject for entry in others if entry.has_tables}
+    all_say_train = bool(others) and all(entry.split == "train" for entry in others)
+    all_say_data = all(entry.split == "train" or entry.says_data for entry in others)
+    subjects = {entry.subject for entry in others}
+    held: dict[str, Split] = {}
+    for path, entry in entries.items():
+        if entry.split is None or entry.split == "train":
+            continue
+        if entry.has_tables:
+            # A folder called dev is more often a team's than a split.
+            is_bare = not entry.subject and (entry.is_file or entry.split == "test")
+            is_split = entry.subject in table_subjects or all_say_train or (is_bare and bool(table_subjects))
+            is_split |= all_say_data and subjects == {entry.subject}
+        else:  # among other notes, test.md is one more
+            is_split = all_say_data and subjects == {entry.subject}
+        if is_split:
+            held[path] = entry.split
+    return held
+
+
+def _entry(name: str, is_file: bool) -> _Entry:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    spaced = _stem(spaced) if is_file else spaced.lower()
+    spaced = re.sub(r"(hold|held)[-_ ]out", r"\1out", spaced)
+    words = re.findall(r"[^\W\d_]+", _GLUED.sub(r"\1 ", spaced))
+    said = [_LOOSE_SPLIT_OF[word] for word in words if word in _LOOSE_SPLIT_OF]
+    subject = tuple(word for word in words if word not in _LOOSE_SPLIT_OF and not _FILLER.fullmatch(word))
+    says_data = any(re.fullmatch(_DATA_WORDS, word) for word in words)
+    split = "train" if "train" in said else next(reversed(said), None)
+    return _Entry(split, subject, says_data, is_file)
+
+
+def _paths_down_to(inner: str) -> list[str]:
+    return list(accumulate(inner.split("/"), join))
 
 
 def _uncut_stem(before: str, after: str) -> str:

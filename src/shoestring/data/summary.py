@@ -1,5 +1,6 @@
 """Saying how each source was read, and what was left out."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -7,45 +8,89 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.data.examples import Part, firsts_of_records
+from shoestring.config.data import DataSettings
+from shoestring.data.examples import Part, opens_item, unit_numbers
+from shoestring.data.items import idle_flags
+from shoestring.data.packing import Indices
 from shoestring.data.reading import place_name
 from shoestring.data.records import tally
 
 BRIEF_TOKENS = 32
 
 
-def describe(part: Part, seq_len: int, width: int) -> list[str]:
-    examples = part.examples
-    is_chat = part.store.records["is_chat"][examples["record"][firsts_of_records(examples)]]
+def describe(part: Part, seq_len: int, width: int, with_splits: bool = True) -> list[str]:
+    examples, records = part.examples, part.store.records
+    is_chat = records["is_chat"][examples["record"][opens_item(records, examples)]]
     kinds = {"document": int((~is_chat).sum()), "conversation": int(is_chat.sum())}
     head = " and ".join(_counted(count, kind) for kind, count in kinds.items() if count)
     if len(examples) != len(is_chat):
         head += f" in {len(examples):,} examples"
     facts = [f"{head}, {examples['length'].sum():,} tokens", *part.store.account.read_as]
-    held = [
-        f"{_counted(int(chosen.sum()), 'example')} ({examples['length'][chosen].sum():,} tokens) {purpose}"
-        for split, purpose in (("eval", "held out for evaluation"), ("test", "kept for the final test"))
-        if (chosen := part.chosen[split]).any()
-    ]
-    details = [*(part.notes if part.role == "train" else []), *problems(part, seq_len), *held]
-    if part.role == "train" and (copies := np.count_nonzero(~np.any([*part.chosen.values()], axis=0))):
-        details.append(f"{_counted(int(copies), 'example')} left out, since the same is held out elsewhere")
+    details = [*part.notes, *problems(part, seq_len), *(_splits(part) if with_splits else [])]
     width = width if len(part.name) + 2 <= width else 2  # under a long name, its details would leave the screen
     return [f"{part.name}  ".ljust(width) + "; ".join(facts), *(" " * width + detail for detail in details)]
 
 
+def _splits(part: Part) -> list[str]:
+    """What is held out, and what copies changed about that."""
+    lines = []
+    for split, purpose in (("eval", "held out for evaluation"), ("test", "kept for the final test")):
+        lengths = part.examples["length"][part.chosen[split]]
+        if len(lengths):
+            lines.append(f"{_counted(len(lengths), 'example')} ({lengths.sum():,} tokens) {purpose}")
+    if part.role == "train":
+        left_out = np.flatnonzero(~np.any([*part.chosen.values()], axis=0))
+        lines += _tally_examples(part, left_out, "left out, since the same is held out elsewhere")
+    lines += _tally_examples(part, part.released, "not held out after all, since the training data has copies")
+    return lines
+
+
+def _tally_examples(part: Part, which: Sequence[int] | Indices, event: str) -> list[str]:
+    if not len(which):
+        return []
+    record = part.store.records[part.examples["record"][min(which)]]
+    noun = "example" if len(which) == 1 else "examples"
+    return [tally(len(which), f"{noun} {event}", place_name(part.store.files, (record["file"], record["line"])))]
+
+
 def problems(part: Part, seq_len: int) -> list[str]:
+    """What reading skipped or changed, and what did not fit a row. A conversation counts once."""
     records, events = part.store.records, dict(part.store.account.events)
-    long, unscored = records["length"] > seq_len, records["lead"] >= seq_len
+    firsts = np.flatnonzero(~records["continues"])
+    is_chat = records["is_chat"][firsts]
+    is_long = np.logical_or.reduceat(records["length"] > seq_len, firsts)
+    is_unscored = np.logical_and.reduceat(records["lead"] >= seq_len, firsts)
     for event, which in (
-        ("split, with nothing lost", long & ~records["is_chat"]),
-        (f"cut at {seq_len:,} tokens; see --seq-len", long & records["is_chat"] & ~unscored),
-        (f"dropped, with no reply in the first {seq_len:,} tokens; see --seq-len", unscored),
+        ("split, with nothing lost", is_long & ~is_chat),
+        (f"cut at {seq_len:,} tokens; see --seq-len", is_long & is_chat & ~is_unscored),
+        (f"dropped, with no reply in the first {seq_len:,} tokens; see --seq-len", is_unscored),
     ):
         if which.any():
-            first = records[which.argmax()]
+            first = records[firsts[which.argmax()]]
             events[event] = int(which.sum()), (first["file"], first["line"])
     return [tally(count, event, place_name(part.store.files, place)) for event, (count, place) in events.items()]
+
+
+def idle_settings(settings: DataSettings, parts: Sequence[Part]) -> list[str]:
+    """A line for each setting that was given and changed nothing."""
+    has_chats = any(part.store.records["is_chat"].any() for part in parts)
+    lines = idle_flags(settings, [part.store.account for part in parts], has_chats)
+    if settings.max_examples and not any(is_capped(part, settings.max_examples) for part in parts):
+        lines.append("--max-examples changed nothing: no source has that many.")
+    if len(settings.weights) == 1:
+        lines.append("--weights changed nothing: there is only one source.")
+    if not any(part.name.startswith("ipfs://") for part in parts):
+        for name in ("ipfs_gateway", "ipfs_limit"):
+            if getattr(settings, name) != DataSettings.model_fields[name].default:
+                lines.append(f"--{name.replace('_', '-')} changed nothing: no source is an ipfs:// address.")
+    return lines
+
+
+def is_capped(part: Part, max_examples: int) -> bool:
+    """Whether reading or cutting stopped at --max-examples."""
+    records = part.store.records
+    units = unit_numbers(records, part.examples)
+    return max(int(np.count_nonzero(~records["continues"])), int(units[-1]) + 1) >= max_examples
 
 
 def marked(tokenizer: Any, ids: NDArray[np.int64], scored: NDArray[np.bool_], most_tokens: int) -> str:
