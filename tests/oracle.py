@@ -57,7 +57,7 @@ def train(folder, steps, make_optimizer, clip=1.0, clip_by="block", micro_batch=
         for name, weight in model.named_parameters():
             weight.requires_grad_(not frozen or name not in frozen[step])
         loss = mean_loss(model, examples)
-        if getattr(model, "router_aux_loss_coef", 0):
+        if getattr(model, "router_aux_loss_coef", 0) and model.config.get_text_config().output_router_logits:
             span = micro_batch or len(examples)
             for group in (examples[start : start + span] for start in range(0, len(examples), span)):
                 loss = loss + router_loss(model, group) * scored_tokens(group) / scored_tokens(examples)

@@ -22,7 +22,7 @@ _LLAMA = {
 _NO_GROUPS = {key: value for key, value in _LLAMA.items() if key != "num_key_value_heads"}
 _GPT = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 _WINDOW = {"head_dim": 8, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
-_ROUTED = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}
+_ROUTED = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.1, "output_router_logits": True}
 FAMILIES = {
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 4},

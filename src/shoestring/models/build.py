@@ -13,9 +13,13 @@ from transformers import (
 
 from shoestring.models.attention import choose_attention
 from shoestring.models.chunked import ChunkedForCausalLM
-from shoestring.models.source import has_own_code
 
 _EMBEDDING_ROW_MULTIPLE = 64  # matrix products are slow on odd sizes
+
+
+def has_own_code(config: PreTrainedConfig) -> bool:
+    """A config of such a class exists only if the user has already trusted that code."""
+    return not type(config).__module__.startswith(("transformers.", "shoestring."))
 
 
 def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[AutoModelForImageTextToText]:

@@ -18,9 +18,14 @@ class Anatomy:
     tuple_length: int = 0  # of a block's result; 0 where it is a bare tensor
     splits: bool = False  # block by block gives the model's own gradients
     packs: bool = False  # documents that share a row cannot see each other
+    is_causal: bool = False  # False until a narrow copy has shown it; the real model is then asked before it trains
     # What a block keeps for backward, for each value that enters or leaves one of its matrices.
     saved_bytes_fp32: float = 8.0
     saved_bytes_half: float = 5.0
+    # What a scan layer, such as Mamba's, keeps of one token. It pads a row to whole chunks.
+    scan_bytes_fp32: float = 0.0
+    scan_bytes_half: float = 0.0
+    scan_chunk_tokens: int = 0  # 0 where there is no such layer
     # In a chunked model `entry` is the large half's, and `blocks`, `tuple_length` and `head` are the small half's.
     bridge: frozenset[str] = frozenset()  # the large half's last norm, the projection and the small half's entry
     guide_tuple_length: int = 0

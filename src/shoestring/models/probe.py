@@ -3,7 +3,8 @@
 A model whose blocks share state still gives the right loss when split, so it is the gradients that are compared.
 """
 
-import math
+import textwrap
+import traceback
 import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -14,15 +15,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from shoestring.errors import UserError
+from shoestring.models.activations import measure
 from shoestring.models.build import from_config, skeleton
 from shoestring.models.chunked import ChunkedForCausalLM
 from shoestring.models.chunked.slots import Row
 from shoestring.models.chunked.stack import ChunkedStack
+from shoestring.models.failures import loading
 from shoestring.models.layout import Anatomy, block_modules, find_blocks, weight_names
 from shoestring.models.routing import Routing
 from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, shrunken
-from shoestring.models.source import Source, loading
-from shoestring.models.stack import MicroBatch, Stack, summed_loss
+from shoestring.models.source import Source
+from shoestring.models.stack import MicroBatch, Stack, refuse_looking_ahead, summed_loss
+from shoestring.terminal import note
 
 _MOST_PARAMETERS = 100_000_000
 _ROWS, _TOKENS, _FIRST_DOCUMENT_TOKENS = 2, 12, 5
@@ -31,7 +35,12 @@ _CHUNK_TOKENS = 3
 Gradients = dict[str, Tensor]
 
 
+class _NoCopy(Exception):
+    """A narrow config gives no model that can stand for the real one."""
+
+
 def examine(source: Source) -> Anatomy:
+    """Refuses a model that cannot be trained. It reads no weights."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.enable_grad(),
@@ -40,51 +49,61 @@ def examine(source: Source) -> Anatomy:
     ):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
-        real = skeleton(source.config)
-        if real.get_output_embeddings() is None:
-            raise UserError(f"{source.name} has no output layer that predicts tokens.")
+        with loading("model", source.name, Exception):  # A config that makes no model can fail in any way.
+            real = skeleton(source.config)
+        if not isinstance(getattr(real.get_output_embeddings(), "weight", None), Tensor):
+            raise UserError(f"{source.name} has no single output layer that predicts tokens. Name a causal model.")
         ids = torch.randint(FIRST_PLAIN_TOKEN, VOCABULARY, (_ROWS, _TOKENS))
         if isinstance(real, ChunkedForCausalLM):
             return _examine_chunked(source, real, ids)
+
+        failures = []
         for config in shrunken(source.config):
-            if (model := _narrow_model(config, real, ids)) is not None:
-                return _examine(model, ids, source.name)
-        return _unexamined(real)
+            try:
+                narrow = _narrow_model(config, real, ids)
+            except Exception as error:  # Sizes that no longer fit together can fail in any way.
+                failures.append(error)
+            else:
+                return measure(_examine(source, narrow, ids), narrow, real, ids)
+        return _without_a_copy(source, real, failures)
 
 
-def matrix_widths(module: nn.Module, chosen_experts: int) -> int:
-    """How many values enter and leave the module's matrices for one token."""
-    shapes = [weight.shape for weight in module.parameters()]
-    return sum(sum(shape[-2:]) * (chosen_experts if len(shape) == 3 else 1) for shape in shapes if len(shape) > 1)
+def _narrow_model(config: PreTrainedConfig, real: PreTrainedModel, ids: Tensor) -> PreTrainedModel:
+    blank = skeleton(config)
+    different = dict(blank.named_parameters()).keys() ^ dict(real.named_parameters()).keys()
+    if different:
+        raise _NoCopy(f"only one of the two has {min(different)}")
+    if blank.num_parameters() > _MOST_PARAMETERS:
+        raise _NoCopy(f"it would have {blank.num_parameters():,} parameters")
+    model = from_config(config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():  # A gate that starts at zero would hide the path behind it.
+            if weight.is_floating_point():
+                weight.add_(torch.randn_like(weight), alpha=0.05)
+        if not model(input_ids=ids, use_cache=False).logits.isfinite().all():
+            raise _NoCopy("its logits are not finite")
+    return model
 
 
-def compiled_widths(block: nn.Module, width: int) -> tuple[int, int]:
-    """How many values a compiled block keeps of one token for backward, and how many more it makes there.
-
-    It keeps what enters and leaves its matrices and norms, once: a block has four distinct inputs to its matrices.
-    """
-    shapes = [weight.shape for weight in block.parameters() if weight.ndim == 2]
-    norms = sum(weight.ndim == 1 and name.endswith("weight") for name, weight in block.named_parameters())
-    kept = sum(map(sum, shapes)) + width * (norms - 2 - max(0, len(shapes) - 4))
-    return max(width, kept), sum(max(shape) for shape in shapes if max(shape) > width)
+def _without_a_copy(source: Source, real: PreTrainedModel, failures: list[Exception]) -> Anatomy:
+    """A model that could not be narrowed may still train, but not one that misses an input such as an image."""
+    for error in failures:
+        if _misses_an_input(error):
+            raise UserError(f"{source.name} does not run on text alone ({_brief(error)}). Name a causal model.")
+    note(f"{source.name} runs whole and unpacked, since no narrow copy of it could be tried ({_brief(failures[0])}).")
+    return _unexamined(real)
 
 
-def chosen_experts(model: PreTrainedModel) -> int:
-    return getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+def _misses_an_input(error: Exception) -> bool:
+    """Sizes that do not fit give a RuntimeError or an IndexError, or fail before any forward starts."""
+    in_forward = any(frame.name == "forward" for frame in traceback.extract_tb(error.__traceback__))
+    lacks_argument = isinstance(error, TypeError) and "forward()" in str(error)
+    return lacks_argument or (in_forward and isinstance(error, ValueError | TypeError | AttributeError))
 
 
-def _narrow_model(config: PreTrainedConfig, real: PreTrainedModel, ids: Tensor) -> PreTrainedModel | None:
-    with suppress(Exception):  # sizes that no longer fit together can fail in any way
-        shapes = {name: weight.shape for name, weight in skeleton(config).named_parameters()}
-        same_weights = shapes.keys() == dict(real.named_parameters()).keys()
-        if same_weights and sum(map(math.prod, shapes.values())) <= _MOST_PARAMETERS:
-            model = from_config(config).eval()
-            with torch.no_grad():
-                for weight in model.parameters():  # a gate that starts at zero would hide the path behind it
-                    weight.add_(torch.randn_like(weight), alpha=0.05)
-                if model(input_ids=ids, use_cache=False).logits.isfinite().all():
-                    return model
-    return None
+def _brief(error: Exception) -> str:
+    text = " ".join(str(error).split()).rstrip(".")
+    return textwrap.shorten(text if isinstance(error, _NoCopy) else f"{type(error).__name__}: {text}", 200)
 
 
 def _unexamined(model: PreTrainedModel) -> Anatomy:
@@ -96,37 +115,55 @@ def _unexamined(model: PreTrainedModel) -> Anatomy:
     return Anatomy(path, frozenset(everything).difference(head, *blocks).union(tokens), frozenset(head))
 
 
-def _examine(model: PreTrainedModel, ids: Tensor, name: str) -> Anatomy:
-    if not _is_causal(model, ids):
-        raise UserError(f"{name} looks at later tokens, so it cannot learn to predict them. Name a causal model.")
-    anatomy = _dissect(model, ids)
-    expected = _own_gradients(Stack(model, anatomy), ids)
-    for candidate in (replace(anatomy, splits=True), anatomy) if anatomy.blocks else (anatomy,):
-        with suppress(Exception):  # stand-ins that the model does not expect can fail in any way
-            if _agree(_staged_gradients(Stack(model, candidate), ids), expected):
-                return _measured(model, replace(candidate, packs=_isolates_documents(model, ids)), ids)
-    raise UserError(
-        f"{name} cannot be trained here: its loss in chunks does not give the gradients of its own forward."
-    )
+def _examine(source: Source, model: PreTrainedModel, ids: Tensor) -> Anatomy:
+    name, router_loss = source.name, source.settings.router_loss
+    refuse_looking_ahead(model, name)
+    try:
+        whole = replace(_dissect(model, ids), is_causal=True, packs=_isolates_documents(model, ids))
+        expected = _own_gradients(Stack(model, whole, router_loss), ids)
+    except Exception as error:
+        raise UserError(f"{name} cannot be trained: a narrow copy of it fails ({_brief(error)}).") from error
+
+    split, failure = replace(whole, splits=True), None
+    try:
+        if whole.blocks and _agree(_staged_gradients(Stack(model, split, router_loss), ids), expected):
+            return split
+    except Exception as error:  # Stand-ins that the model does not expect can fail in any way.
+        failure = error
+
+    try:
+        agrees = _agree(_staged_gradients(Stack(model, whole, router_loss), ids), expected)
+    except Exception as error:
+        raise UserError(f"{name} cannot be trained: its head does not run apart ({_brief(error)}).") from error
+    if not agrees:
+        raise UserError(f"{name} cannot be trained: its loss in chunks does not give its own gradients.")
+    if failure:
+        note(f"{name} runs whole, since its blocks do not run apart ({_brief(failure)}).")
+    return whole
 
 
 def _examine_chunked(source: Source, real: ChunkedForCausalLM, ids: Tensor) -> Anatomy:
     """It is split or refused, and never packed: chunks are counted from the start of a row."""
     if source.guide and any(Routing(half, source.settings.router_loss).weight for half in (real.large, real.small)):
         raise UserError("A chunked model cannot balance a mixture of experts. To train without, add --router-loss 0.")
+    failures = []
     for config in shrunken(source.config):
         config.update({"chunk_tokens": _CHUNK_TOKENS, "guide_loss": "tokens", "frozen": []})
-        for window in ("sliding_window", "window_size", "attention_chunk_size"):  # so that a short row outgrows it
-            if getattr(config.get_text_config(), window, None):
-                setattr(config.get_text_config(), window, 2 * _CHUNK_TOKENS)
-        with suppress(Exception):
-            if (model := _narrow_model(config, real, ids)) and _is_causal(model, ids) and _obeys_masks(model, ids):
-                stack = ChunkedStack(model, replace(_dissect(model, ids), splits=True))
+        try:
+            model = _narrow_model(config, real, ids)
+            refuse_looking_ahead(model, source.name)
+            if _obeys_masks(model, ids):
+                stack = ChunkedStack(model, replace(_dissect(model, ids), splits=True, is_causal=True))
                 if _agree(_staged_gradients(stack, ids), _own_gradients(stack, ids)):
-                    return _measured(model, stack.anatomy, ids)
+                    return measure(stack.anatomy, model, real, ids)
+            failures.clear()
+            break
+        except Exception as error:
+            failures.append(error)
+    cause = f" A narrow copy failed ({_brief(failures[0])})." if failures else ""
     raise UserError(
         f"A {real.config.large.model_type} model cannot guide a {real.config.small.model_type} model. Both must be "
-        "causal and run block by block, and the small one must follow position ids and an attention mask."
+        f"causal and run block by block, and the small one must follow position ids and an attention mask.{cause}"
     )
 
 
@@ -136,13 +173,6 @@ def _obeys_masks(model: ChunkedForCausalLM, ids: Tensor) -> bool:
     inputs = row.arguments(model.config.small, tokens.dtype, hide_slots=True)
     woven = model.small(inputs_embeds=row.weave(tokens, torch.randn_like(tokens)), **inputs, use_cache=False)
     return _close(woven.logits[:, row.token_places], model.small(input_ids=ids, use_cache=False).logits)
-
-
-def _is_causal(model: PreTrainedModel, ids: Tensor) -> bool:
-    same_start = torch.stack([ids[0], torch.cat([ids[0, :_FIRST_DOCUMENT_TOKENS], ids[1, _FIRST_DOCUMENT_TOKENS:]])])
-    with torch.no_grad():
-        first, second = model(input_ids=same_start, use_cache=False).logits[:, :_FIRST_DOCUMENT_TOKENS]
-    return _close(first, second)
 
 
 def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
@@ -184,7 +214,7 @@ def _dissect(model: PreTrainedModel, ids: Tensor) -> Anatomy:
 
 
 def _gradients(model: PreTrainedModel, outputs: list[Tensor], names: Iterable[str], retain: bool = True) -> Gradients:
-    weights = {name: model.get_parameter(name) for name in names}
+    weights = {name: model.get_parameter(name) for name in names if model.get_parameter(name).requires_grad}
     found = torch.autograd.grad(outputs, list(weights.values()), retain_graph=retain, allow_unused=True)
     return {name: grad.to_dense() for name, grad in zip(weights, found, strict=True) if grad is not None}
 
@@ -218,9 +248,10 @@ def _staged_gradients(stack: Stack, ids: Tensor) -> Gradients:
     upstream: Tensor | None = torch.ones(())
     for stage, (inputs, output, routed) in reversed(list(zip(stack.layout.stages, tape, strict=True))):
         incoming = [upstream, *reversed([router_grads.pop() for _ in routed])]
-        wanted = [*(stack.weights[name] for name in stage.trains), *inputs]
+        names = [name for name in stage.trains if stack.weights[name].requires_grad]
+        wanted = [*(stack.weights[name] for name in names), *inputs]
         found = torch.autograd.grad([output, *routed], wanted, incoming, allow_unused=True)
-        for name, grad in zip(stage.trains, found, strict=False):
+        for name, grad in zip(names, found, strict=False):
             if grad is not None:
                 total[name] = total.get(name, 0) + grad.to_dense()
         upstream = found[-1]
@@ -235,24 +266,3 @@ def _agree(found: Gradients, expected: Gradients) -> bool:
 
 def _close(found: Tensor, expected: Tensor, noise: float = 0.0) -> bool:
     return bool((found - expected).norm() <= 1e-4 * expected.norm() + noise)
-
-
-def _measured(model: PreTrainedModel, anatomy: Anatomy, ids: Tensor) -> Anatomy:
-    blocks = block_modules(model, anatomy.blocks) or [model]
-    values = ids.numel() * sum(matrix_widths(block, chosen_experts(model)) for block in blocks)
-    anatomy = replace(anatomy, saved_bytes_fp32=_saved_bytes(model, ids) / values)
-    with suppress(RuntimeError):  # not every operation has a bf16 kernel for these sizes
-        return replace(anatomy, saved_bytes_half=_saved_bytes(model.bfloat16(), ids) / values)
-    return replace(anatomy, saved_bytes_half=anatomy.saved_bytes_fp32)
-
-
-def _saved_bytes(model: PreTrainedModel, ids: Tensor) -> int:
-    storages: dict[int, torch.UntypedStorage] = {}
-
-    def remember(tensor: Tensor) -> None:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-
-    with torch.autograd.graph.saved_tensors_hooks(remember, lambda nothing: nothing):
-        model(input_ids=ids, use_cache=False)
-    weights = {weight.untyped_storage().data_ptr() for weight in (*model.parameters(), *model.buffers())}
-    return sum(storage.nbytes() for address, storage in storages.items() if address not in weights)

@@ -1,56 +1,199 @@
-"""A narrow copy of a config: the same layers wired the same way, small enough to run in a moment."""
+"""A narrow copy of a config: the same layers wired the same way, small enough to run in a moment.
+
+Sizes are recognised by their names. The copy is as deep as the original, because which blocks share state depends on
+their places.
+"""
 
 import copy
+import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 VOCABULARY = 128
-FIRST_PLAIN_TOKEN = 2  # special tokens move below this
+FIRST_PLAIN_TOKEN = 2  # Special tokens move below this.
+WINDOW_TOKENS = 6  # Windows shrink to this, so that a short row outgrows them.
 
-_HEAD_COUNT = re.compile(r"heads?$|n_groups$")
-_HEAD_WIDTH = re.compile(r"head_dim|head_size|rotary_dim|kv_channels|d_head")
-_FEED_FORWARD = re.compile(r"intermediate|n_inner|ffn|d_ff|dff|ff_dim|mlp_dim")
-_WIDTH = re.compile(r"hidden_size|n_embd|d_model|embed_(proj_)?dim|embedding_size|lora_rank|lru_width|d_ssm")
+_TOKEN_ID = re.compile(r"token_(ids?|index)$|^(pad|bos|eos|unk|mask)_index$")
+_HEAD_WIDTH = re.compile(r"head_?dim|head_size|rotary_dim|kv_channels|d_head|d_kv")
+_HEAD_COUNT = re.compile(r"heads?(_kv|_per_layer)?$|(^|_)(n_?|o_)groups$")
+_FEED_FORWARD = re.compile(r"intermediate|n_inner|ffn|d_ff|dff|ff_dim|mlp_dim|feed_forward_size")
+_WIDTH = re.compile(
+    r"hidden_(size|dim)|n_embd|d_model|emb(ed|edding)?_(proj_)?(dim|size)|lora_rank|lru_width|d_ssm|d_inner"
+    r"|latent_size|projection_dim|output_dim|^dim$|^width$"
+)
+_WINDOW = re.compile(r"^(sliding_window(_size)?|(attention_)?window_size|attention_chunk_size)$")
+_CHUNK = re.compile(r"^(mamba_)?chunk_size$")
+_STATE = re.compile(r"state_size$|d_state$")
+_EXPERT_COUNT = re.compile(r"^(moe_)?(n|num)_(local_|routed_)?experts$")
+_CHOSEN_EXPERTS = re.compile(r"experts_per_tok(en)?$|^top_k_experts$|^moe_(k|top_?k)$")
+
+# The names under which state-space layers give their number of heads and the width of one.
+_SCAN_HEADS = (("mamba_n_heads", "mamba_d_head"), ("n_mamba_heads", "mamba_headdim"), ("num_heads", "head_dim"))
+
+_MOST_HEADS = 4
+_SMALL_STATE = 8
+_ALIGNMENT = 8  # Grouped matrix products need rows of whole 16-byte words.
+
+
+@dataclass(frozen=True)
+class _Target:
+    """How far one attempt goes. None keeps the original's size."""
+
+    heads: int | None
+    head_width: int | None
+    fewer_experts: bool
+
+
+@dataclass(frozen=True)
+class _Scale:
+    """What a target means for one config."""
+
+    heads: float
+    head_width: float
+    experts: int | None
+
+
+# Experts are kept while they fit, since the memory of a model that runs them all on every token follows their number.
+_TARGETS = (
+    _Target(heads=2, head_width=16, fewer_experts=False),
+    _Target(heads=2, head_width=16, fewer_experts=True),
+    _Target(heads=2, head_width=None, fewer_experts=True),
+    _Target(heads=None, head_width=16, fewer_experts=True),
+    _Target(heads=None, head_width=None, fewer_experts=False),
+)
 
 
 def shrunken(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    """Candidates, narrowest first. Configs tie their sizes together in many ways, so the first may not build."""
-    for heads, head_width in ((2, 16), (2, None), (None, None)):
+    """Yields candidates, narrowest first. Configs tie their sizes together in many ways, so some may not build."""
+    for target in _TARGETS:
         narrow = copy.deepcopy(config)
-        _shrink(narrow, heads, head_width)
+        _shrink(narrow, target, outer=None)
         yield narrow
 
 
-def _shrink(config: PreTrainedConfig, heads: int | None, head_width: int | None) -> None:
-    old_heads = getattr(config, "num_attention_heads", None)
-    old_width = getattr(config, "hidden_size", None) or 1
-    if not isinstance(old_heads, int):
-        old_heads = max(1, old_width // 64)
-    head_share = min(1, heads / old_heads) if heads else 1
-    width_share = min(1, head_width * old_heads / old_width) if head_width else 1
-    share = head_share * width_share
-    for name, value in list(vars(config).items()):
+def chosen_experts(config: PreTrainedConfig) -> int | None:
+    """Returns how many experts a token is sent to, under whichever name the config has for that."""
+    counts = [_largest(config, name) or 0 for name in vars(config) if _CHOSEN_EXPERTS.search(name)]
+    return max(counts, default=0) or None
+
+
+def _shrink(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -> None:
+    sizes = vars(config)
+    before = dict(sizes)
+    scale = _scale_of(config, target, outer)
+    # A config whose layers differ keeps their own sizes apart, as Gemma 4 does for its wider global heads.
+    layers = config.to_dict().get("per_layer_config")
+    for name, value in before.items():
         if isinstance(value, PreTrainedConfig):
-            _shrink(value, heads, head_width)
-        elif "vocab_size" in name:
-            setattr(config, name, _scaled(value, 0, VOCABULARY))
-        elif re.search("token_(id|index)$", name):
-            setattr(config, name, _scaled(value, 0, FIRST_PLAIN_TOKEN - 1))
-        elif _HEAD_COUNT.search(name):
-            setattr(config, name, _scaled(value, head_share, 1))
-        elif _HEAD_WIDTH.search(name):
-            setattr(config, name, _scaled(value, width_share, 2))
-        elif _FEED_FORWARD.search(name):
-            setattr(config, name, _scaled(value, share if heads else 0, 8))
-        elif _WIDTH.search(name):
-            setattr(config, name, _scaled(value, share, 2))
+            _shrink(value, target, scale)
+        else:
+            sizes[name] = _resized(name, value, scale)
+    if layers:
+        config.per_layer_config = {index: _resized("", layer, scale) for index, layer in layers.items()}
+    _fit_scan_heads(sizes, before)
 
 
-def _scaled(value: object, share: float, multiple: int) -> object:
-    if isinstance(value, list):
-        return [_scaled(item, share, multiple) for item in value]
+def _scale_of(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -> _Scale:
+    """A config with no width of its own follows the one around it or, if it is the outermost, its text model."""
+    width = _largest(config, "hidden_size")
+    if width is None:
+        if outer is not None:
+            return outer
+        config = config.get_text_config()
+        width = _largest(config, "hidden_size") or 1
+    heads = _largest(config, "num_attention_heads") or _largest(config, "num_heads") or max(1, width // 64)
+
+    head_share = min(1, target.heads / heads) if target.heads else 1
+    # Halving keeps the sums and ratios that hold between the parts of a head.
+    halvings = math.floor(math.log2(width / heads / target.head_width)) if target.head_width else 0
+
+    chosen = chosen_experts(config)
+    experts = max(4, 2 * chosen) if chosen and target.fewer_experts else None
+    return _Scale(head_share, 0.5 ** max(0, halvings), experts)
+
+
+def _largest(config: PreTrainedConfig, name: str) -> int | None:
+    """Reads a size as it is stored, since a config refuses to give out one that varies by layer."""
+    value = vars(config).get(config.attribute_map.get(name, name))
+    if isinstance(value, list | tuple) and value:
+        value = max(value)
+    return value if type(value) is int and value > 0 else None
+
+
+def _resized(name: str, value: Any, scale: _Scale) -> Any:
+    if isinstance(value, dict):
+        return {key: _resized(str(key), item, scale) for key, item in value.items()}
+    if name == "mrope_section" and value:
+        return _rotary_sections(value, scale.head_width)
+    if name in ("short_factor", "long_factor") and value:  # These hold one factor for each rotary frequency.
+        return value[: round(len(value) * scale.head_width)]
+    if isinstance(value, list | tuple):
+        return type(value)(_resized(name, item, scale) for item in value)
     if type(value) is not int or value <= 0:
         return value
-    return max(1, round(value * share / multiple)) * multiple
+    return _size(name, value, scale)
+
+
+def _size(name: str, value: int, scale: _Scale) -> int:
+    share = scale.heads * scale.head_width
+    if "vocab_size" in name:
+        return VOCABULARY
+    if _TOKEN_ID.search(name):
+        return FIRST_PLAIN_TOKEN - 1
+    if _HEAD_WIDTH.search(name):
+        return _rounded(value * scale.head_width, 2)
+    if _HEAD_COUNT.search(name):
+        return _head_count(value, scale.heads)
+    if _FEED_FORWARD.search(name) and value > _ALIGNMENT:
+        # Where the heads keep their number, it is the feed-forward layers that make the copy small.
+        return _rounded(value * share if scale.heads < 1 else 0, _ALIGNMENT)
+    if _WIDTH.search(name) and value > _ALIGNMENT:
+        return value if share == 1 else _rounded(value * share, _ALIGNMENT)
+    if _WINDOW.search(name):
+        return min(value, WINDOW_TOKENS)
+    if _CHUNK.search(name) or _STATE.search(name):
+        return min(value, _SMALL_STATE)
+    if scale.experts:
+        if _EXPERT_COUNT.search(name):
+            return min(value, scale.experts)
+        if name == "n_group":
+            return min(value, 2)
+        if name == "topk_group":
+            return 1
+    return value
+
+
+def _rounded(size: float, multiple: int) -> int:
+    return max(1, round(size / multiple)) * multiple
+
+
+def _head_count(count: int, share: float) -> int:
+    """Powers of two divide one another, as the numbers of query and key heads must."""
+    if share == 1:
+        return count
+    nearest_power = 2 ** round(math.log2(max(1, count * share)))
+    return min(nearest_power, _MOST_HEADS)
+
+
+def _rotary_sections(sections: list[int], share: float) -> list[int]:
+    """A multimodal model divides its rotary frequencies among time, height and width. They must still add up."""
+    first = [int(section * share) for section in sections[:-1]]
+    return [*first, round(sum(sections) * share) - sum(first)]
+
+
+def _fit_scan_heads(sizes: dict[str, Any], before: dict[str, Any]) -> None:
+    """The heads of a state-space layer must fill its inner width exactly, which rounding each size may have broken."""
+    for count, head_width in _SCAN_HEADS:
+        if type(before.get(count)) is not int or type(before.get(head_width)) is not int:
+            continue
+        if before[count] * before[head_width] == _scan_width(before):
+            sizes[head_width] = _scan_width(sizes) // sizes[count]
+
+
+def _scan_width(sizes: dict[str, Any]) -> int:
+    expansion = sizes.get("mamba_expand") or sizes.get("expand") or 0
+    return sizes.get("mamba_d_ssm") or int(expansion * sizes.get("hidden_size", 0))

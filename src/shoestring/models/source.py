@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from shoestring.config.sections import ModelSettings
 from shoestring.errors import UserError
 from shoestring.models import hub
+from shoestring.models.build import auto_class, has_own_code
 from shoestring.models.chunked.config import as_asked, join
 from shoestring.models.failures import loading, refuse_other_formats
 from shoestring.models.formats import format_of
@@ -55,11 +56,6 @@ def find_model(name: str | None, settings: ModelSettings, guide_revision: str | 
     return replace(source, config=config, guide=guide)
 
 
-def has_own_code(config: PreTrainedConfig) -> bool:
-    """A config of such a class exists only if the user has already trusted that code."""
-    return not type(config).__module__.startswith(("transformers.", "shoestring."))
-
-
 def _find_one(name: str | None, settings: ModelSettings) -> Source:
     if not name:
         raise UserError("Name a model: a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
@@ -90,11 +86,19 @@ def _read_config(origin: str, settings: ModelSettings, commit: str | None = None
         if commit and has_own_code(config):
             # The first build fetches the model's class, from the main branch unless told, and later ones reuse it.
             with torch.device("meta"):
-                AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=True, code_revision=commit)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
-        raise UserError(f"{origin} is a {config.model_type} model, not a causal language model.")
+                auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=True, code_revision=commit)
+    _refuse_other_kinds(config, origin)
     check_quantization(config, origin, commit)
     return config
+
+
+def _refuse_other_kinds(config: PreTrainedConfig, origin: str) -> None:
+    mappings = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not any(type(config) in mapping for mapping in mappings) and not hasattr(config, "auto_map"):
+        raise UserError(f"{origin} is a {config.model_type} model, not a causal language model.")
+    # transformers would build only the decoder of some, and the result would have lost its encoder.
+    if config.is_encoder_decoder:
+        raise UserError(f"{origin} is an encoder-decoder ({config.model_type}), not a causal language model.")
 
 
 def _find_h3(source: Source, base: str | None) -> Source:
@@ -142,10 +146,10 @@ def _hub_options(settings: ModelSettings, commit: str | None) -> dict[str, Any]:
     return {"revision": commit, "trust_remote_code": settings.trust_remote_code}
 
 
-def _folder_or_id(name: str, checkpoint: str = "last") -> str:
+def _folder_or_id(name: str, checkpoint: str = "auto") -> str:
     run = RunFolder(name)
     if run.exists:
         return str(run.weights_folder(checkpoint))
-    if checkpoint != "last":
+    if checkpoint == "best":
         raise UserError(f"--checkpoint {checkpoint} needs a run folder, and {name} is not one.")
     return str(run.path) if run.path.exists() else name

@@ -14,12 +14,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from shoestring.errors import UserError
 from shoestring.models.attention import Attention, takes_ready_masks, use_attention
 from shoestring.models.deferring import Unread
 from shoestring.models.fp8 import use_fp8
 from shoestring.models.layout import Anatomy, block_modules, lay_out
 from shoestring.models.routing import Routing
 from shoestring.models.standins import Arguments, Blocks, standing_in
+
+_CAUSAL_TOKENS = 6
 
 
 @dataclass
@@ -44,6 +47,24 @@ def summed_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -
     return F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=label_smoothing)
 
 
+def refuse_looking_ahead(model: PreTrainedModel, name: str) -> None:
+    """An encoder with a causal head would reach a loss near zero by reading the answers, and learn nothing."""
+    table = model.get_input_embeddings().weight
+    start, *endings = (torch.arange(2, 2 + 3 * _CAUSAL_TOKENS, device=table.device) % len(table)).chunk(3)
+    was_training = model.training
+    with torch.no_grad():
+        model.eval()
+        first, second = (
+            model(input_ids=torch.cat([start, ending])[None], use_cache=False).logits[0, :_CAUSAL_TOKENS]
+            for ending in endings
+        )
+        model.train(was_training)
+    # Experts see other batches in the two passes, so their sums may round differently.
+    rounding = max(1e-5, 2 * torch.finfo(first.dtype).eps)
+    if (first - second).float().norm() > rounding * first.float().norm():
+        raise UserError(f"{name} looks at later tokens, so it cannot learn to predict them. Name a causal model.")
+
+
 class Stack:
     """A model that cannot be split has two stages: all of it up to the head's input, and the head."""
 
@@ -55,6 +76,7 @@ class Stack:
         self.routing = Routing(model, router_loss)
         self.blocks = Blocks(block_modules(model, anatomy.blocks) if anatomy.splits else [], anatomy.tuple_length)
         self._token_table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._is_causal = anatomy.is_causal
         self._takes_ready_masks = takes_ready_masks(model)
         if isinstance(self._token_table, nn.Embedding) and anatomy.splits:
             # Only the rows that were read: no second table, and frequent tokens are not summed in bf16.
@@ -79,6 +101,9 @@ class Stack:
         if self.blocks.modules:
             hidden, micro.block_arguments[:] = self.blocks.approach(lambda: self._call_model(**inputs))
             return hidden, []
+        if not self._is_causal:  # No narrow copy could be asked, and this is the first time that the weights are here.
+            refuse_looking_ahead(self.model, f"This {self.model.config.model_type} model")
+            self._is_causal = True
         seen: list[Tensor] = []
 
         def intercept(_head: nn.Module, args: tuple[Tensor]) -> Tensor:

@@ -1,5 +1,8 @@
 """The device memory that a step takes beyond what is resident. This mirrors what the engine holds at each stage."""
 
+import math
+from collections import Counter
+
 from shoestring.planning.plan import DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
 from shoestring.planning.workload import Workload
 
@@ -22,7 +25,11 @@ class StepBytes:
         # The memory of such blocks follows from their shapes. That of any others was measured on a narrow copy.
         self._is_fused = plan.compiles_blocks and plan.device == "cuda" and self._native and not work.anatomy.bridge
         self._is_fused &= work.freezer.settings.freeze not in ("static", "random") and work.heads > 0
-        self._saved = self._saved_by_a_block()
+        # A hybrid's blocks differ. The mean counts for all that are kept, and the largest for the one that is running.
+        kinds = Counter(zip(work.block_widths, work.block_scans, strict=True))
+        saved = {kind: self._saved_by_a_block(*kind) for kind in kinds}
+        self._saved_mean = sum(saved[kind] * count for kind, count in kinds.items()) / kinds.total()
+        self._saved = max(saved.values())
         # Bytes a parameter of the working copy: widened, or gathered from the shards for this stage and the next.
         widened = plan.precision == "compact" and plan.compute != "bf16"
         self._copy_size = self._weight_size * (3 if plan.sharded else widened)
@@ -107,7 +114,7 @@ class StepBytes:
         plan = self._plan
         # This block's input and the next one's are here even if they are parked.
         inputs = max(min(2, depth), depth - plan.parked_inputs) + (1 if self._is_fused else 2)
-        kept = max(0, depth - plan.recomputed_blocks) * plan.wave_size * (self._saved - self._micro_input)
+        kept = max(0, depth - plan.recomputed_blocks) * plan.wave_size * (self._saved_mean - self._micro_input)
         return self._work.waves_under_way * (kept + inputs * self.wave_input + self._masks)
 
     def _logits(self) -> int:
@@ -132,11 +139,11 @@ class StepBytes:
             return 0
         return self._value_size if self._work.builds_scores else self._work.packed
 
-    def _saved_by_a_block(self) -> float:
+    def _saved_by_a_block(self, widths: float, scans: int) -> float:
         """For one micro-batch's backward."""
         work, plan, size = self._work, self._plan, self._value_size
         half, fp32 = work.anatomy.saved_bytes_half, work.anatomy.saved_bytes_fp32
-        per_token = work.block_widths * (half if self._native else (2 * half + fp32) / 3 if self._autocasts else fp32)
+        per_token = widths * (half if self._native else (2 * half + fp32) / 3 if self._autocasts else fp32)
         per_token = work.compiled_widths[0] * size if self._is_fused else per_token
         if (work.builds_scores and plan.attention == "own") or (work.drops_attention and plan.device == "cpu"):
             per_token += plan.seq_len * work.heads * (4 + size * (1 + 2 * work.drops_attention))
@@ -145,4 +152,12 @@ class StepBytes:
         if plan.attention == "documents":  # short ones are attended in fp32
             per_token += 2 * work.width * (4 - size)
         cast_weights = 2 * work.block_parameters_per_token / work.blocks * self._autocasts
-        return self._micro_tokens * per_token + cast_weights
+        return self._micro_tokens * per_token + scans * self._saved_by_a_scan() + cast_weights
+
+    def _saved_by_a_scan(self) -> float:
+        anatomy, plan = self._work.anatomy, self._plan
+        if not anatomy.scan_chunk_tokens:
+            return 0
+        padded_tokens = math.ceil(plan.seq_len / anatomy.scan_chunk_tokens) * anatomy.scan_chunk_tokens
+        per_token = anatomy.scan_bytes_half if self._native else anatomy.scan_bytes_fp32
+        return plan.micro_rows * padded_tokens * per_token

@@ -12,12 +12,13 @@ import torch
 from shoestring.config import Config
 from shoestring.config.sections import Precision
 from shoestring.models import attention
+from shoestring.models.activations import compiled_widths, hidden_width, matrix_widths, scan_layers
 from shoestring.models.build import skeleton
 from shoestring.models.deferring import is_in_a_block
 from shoestring.models.layout import Anatomy, block_modules, lay_out, token_shares
 from shoestring.models.load import streams
-from shoestring.models.probe import chosen_experts, compiled_widths, matrix_widths
 from shoestring.models.routing import Routing
+from shoestring.models.shrink import chosen_experts
 from shoestring.models.source import Source
 from shoestring.optim.freezing import Freezer
 from shoestring.optim.rule import Rule, state_bytes
@@ -44,7 +45,8 @@ class Workload:
     loaded_at_once: int  # the others are read a tensor at a time
     head_parameters: int  # with a tied table
     block_parameters_per_token: float  # a mixture of experts uses only some
-    block_widths: float  # see `matrix_widths`; the mean over the blocks
+    block_widths: tuple[float, ...]  # see `matrix_widths`; for each block of the whole model
+    block_scans: tuple[int, ...]  # how many scan layers each has
     compiled_widths: tuple[int, int]  # see the function; of the widest block
     width: int
     heads: int
@@ -84,15 +86,13 @@ class Workload:
         """With no `steps`, it is only evaluated."""
         model = skeleton(source.config, vocabulary)
         text, weights = model.config.get_text_config(), dict(model.named_parameters())
-        blocks, experts = block_modules(model, anatomy.blocks) or [model], chosen_experts(model)
+        blocks, experts = block_modules(model, anatomy.blocks) or [model], chosen_experts(text) or 1
         shares = list(zip(blocks, token_shares(model, anatomy.blocks) or [1], strict=True))
         shapes = tuple({name: weights[name].shape for name in names} for names in lay_out(model, anatomy).units)
         fixed = frozenset(name for name, weight in weights.items() if not weight.requires_grad)
-        parameters, routed = (
-            sum(w.numel() for w in weights.values()),
-            Routing(model, config.model.router_loss).weight > 0,
-        )
-        width = getattr(text, "hidden_size", None) or model.get_input_embeddings().weight.shape[1]
+        parameters = sum(weight.numel() for weight in weights.values())
+        routed = Routing(model, source.settings.router_loss).weight > 0
+        width = hidden_width(model)
         team.refuse_pipeline_of(len(blocks), anatomy.splits, routed)
         return cls(
             family=model.config.model_type,
@@ -109,7 +109,8 @@ class Workload:
                 for block, share in shares
                 for weight in block.parameters()
             ),
-            block_widths=sum(share * matrix_widths(block, experts) for block, share in shares) / len(blocks),
+            block_widths=tuple(share * matrix_widths(model, block, anatomy) for block, share in shares),
+            block_scans=tuple(len(scan_layers(block)) for block in blocks),
             compiled_widths=max(compiled_widths(block, width) for block in blocks),
             width=width,
             heads=getattr(text, "num_attention_heads", None) or 0,

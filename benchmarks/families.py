@@ -1,0 +1,328 @@
+"""Hold every model type that transformers offers as a causal or an image-text model to plain transformers.
+
+    python benchmarks/families.py RESULTS_FOLDER [TYPE ...]
+
+Each type's default config is cut to a few layers and planned at its full width. It is then narrowed, saved as a
+checkpoint with random weights, and trained for two steps on packed rows with its weights parked. The losses, gradient
+norms and weights must be those of a plain loop over one document at a time, and the result must have the checkpoint's
+tensor names. A refusal counts only if it comes before any weight is read.
+
+A type runs in a forked process with limits on time and memory, and its result is kept in the folder. A second call
+runs only the types that are named or, with none named, those that have failed. The summary is the list in
+docs/models.md. The exit status is 1 if any type crashed or learned something else.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import re
+import resource
+import sys
+import tempfile
+import textwrap
+import traceback
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers.models.auto import modeling_auto
+
+import shoestring
+from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, shrunken
+
+IMAGE_TEXT_TYPES = set(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+TYPES = sorted(IMAGE_TEXT_TYPES | set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+FAILURES = ("crashed", "wrong")
+
+MOST_SECONDS = 120
+MOST_BYTES = 12 * 2**30
+MOST_PARAMETERS = 60_000_000
+DEPTH = 4
+DEPTH_NAMES = re.compile(r"^(num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|depth|num_blocks)$")
+RANDOMNESS = re.compile(r"drop|jitter|noise")
+LEARNING_RATE = 0.05
+TOLERANCE = 1e-3  # This is relative, and leaves room for fp32 sums in another order.
+
+# Two steps, each of all six documents.
+SETTINGS = {
+    "seq_len": 32,
+    "batch_tokens": 6 * 32,
+    "micro_batch": 2,
+    "epochs": 2,
+    "holdout": 0,
+    "optimizer": "sgd",
+    "lr": LEARNING_RATE,
+    "weight_decay": 0,
+    "schedule": "constant",
+    "warmup": 0,
+    "clip": 0,
+    "precision": "exact",
+    "compute": "fp32",
+    "router_loss": 0,
+    "offload": "host",
+    "recompute": "on",
+    "compile": "off",
+    "keep": 0,
+}
+DOCUMENT_TOKENS = (4, 17, 9, 6, 21, 11)
+
+# The defaults of these types make no working model, so they get the settings that their checkpoints have.
+CHANGES = {}
+
+
+class NoCheckpoint(Exception):
+    """Plain transformers cannot build this type, or cannot run a narrow copy of it on text."""
+
+
+def auto_class(model_type):
+    return AutoModelForImageTextToText if model_type in IMAGE_TEXT_TYPES else AutoModelForCausalLM
+
+
+def simplify(config):
+    """Removes randomness, and all but a few layers. Each kind of layer keeps a place."""
+    sizes = vars(config)
+    layers = config.to_dict().get("per_layer_config")
+    depths = [value for name, value in sizes.items() if DEPTH_NAMES.search(name) and type(value) is int]
+    depth = max(depths, default=0)
+    lists = [name for name, value in sizes.items() if isinstance(value, list | tuple) and len(value) == depth]
+    kinds = [str([sizes[name][index] for name in lists]) for index in range(depth)]
+    kept = {kinds.index(kind) for kind in kinds} | {depth - 1}
+    for index in range(depth):
+        if len(kept) < DEPTH:
+            kept.add(index)
+    kept = sorted(kept)
+
+    for name, value in sizes.items():
+        if isinstance(value, PreTrainedConfig):
+            simplify(value)
+        elif RANDOMNESS.search(name) and type(value) is float:
+            sizes[name] = 0.0
+        elif DEPTH_NAMES.search(name) and type(value) is int:
+            sizes[name] = min(value, len(kept))
+        elif name in lists and depth > DEPTH:
+            sizes[name] = [value[index] for index in kept]
+    if layers:
+        by_index = {int(index): layer for index, layer in layers.items()}
+        config.per_layer_config = {new: by_index[old] for new, old in enumerate(kept) if old in by_index}
+
+
+def without_randomness(config):
+    for name, value in vars(config).items():
+        if isinstance(value, PreTrainedConfig):
+            without_randomness(value)
+        elif RANDOMNESS.search(name) and type(value) is float:
+            vars(config)[name] = 0.0
+
+
+def save_tokenizer(folder):
+    words = {f"w{index}": index for index in range(VOCABULARY)}
+    core = Tokenizer(models.WordLevel(words, unk_token="w0"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=f"w{VOCABULARY - 1}")
+    tokenizer.save_pretrained(folder)
+
+
+def write_documents(path):
+    rng = random.Random(0)
+    with path.open("w") as file:
+        for length in DOCUMENT_TOKENS:
+            words = [f"w{rng.randrange(FIRST_PLAIN_TOKEN, VOCABULARY - 1)}" for _ in range(length)]
+            print(json.dumps({"text": " ".join(words)}), file=file)
+
+
+def save_checkpoint(model_type, folder):
+    """Saves a narrow model with random weights. Returns its config at full width, and the model as it loads again."""
+    build, errors = auto_class(model_type), []
+    # In some types other settings refer to layers by number, so those keep their depth.
+    for prepare in (simplify, without_randomness):
+        config = AutoConfig.for_model(model_type, **CHANGES.get(model_type, {}))
+        prepare(config)
+        for narrow in shrunken(config):
+            try:
+                with torch.device("meta"):
+                    parameters = build.from_config(narrow).num_parameters()
+                if parameters > MOST_PARAMETERS:
+                    raise ValueError(f"The narrow copy has {parameters:,} parameters.")
+                torch.manual_seed(0)
+                model = build.from_config(narrow, dtype=torch.float32)
+                with torch.no_grad():
+                    for weight in model.parameters():  # A gate that starts at zero would hide the path behind it.
+                        if weight.is_floating_point():
+                            weight.add_(torch.randn_like(weight), alpha=0.02)
+                document_loss(model, torch.arange(FIRST_PLAIN_TOKEN, 20)).backward()
+                model.save_pretrained(folder)
+                return config, load(model_type, folder)
+            except Exception as error:
+                errors.append(error)
+    raise NoCheckpoint(describe(errors[0])) from errors[0]
+
+
+def load(model_type, folder):
+    model, report = auto_class(model_type).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"], f"{folder.name} lacks {sorted(report['missing_keys'])[0]}"
+    return model
+
+
+def document_loss(model, ids):
+    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+    return F.cross_entropy(logits, ids[1:], reduction="sum")
+
+
+def train_plainly(model, documents):
+    """Returns the losses and the gradient norms of two steps."""
+    optimizer = torch.optim.SGD(model.train().parameters(), LEARNING_RATE)
+    scored = sum(len(ids) - 1 for ids in documents)
+    losses, norms = [], []
+    for _ in range(2):
+        loss = sum(document_loss(model, ids) for ids in documents) / scored
+        loss.backward()
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.get_total_norm(gradients).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, norms
+
+
+def sees_later_tokens(model):
+    ids = torch.arange(FIRST_PLAIN_TOKEN, 22)
+    changed = torch.cat([ids[:10], ids[10:] + 50])
+    with torch.no_grad():
+        first, second = (model(input_ids=row[None], use_cache=False).logits[0, :10] for row in (ids, changed))
+    return (first - second).norm() > 1e-5 * first.norm()
+
+
+def tensor_shapes(folder):
+    return {name: tensor.shape for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def find_difference(model_type, model, documents, base, run):
+    """Says how the run differs from plain transformers, if it does."""
+    if sees_later_tokens(model):
+        return "It was trained although it sees later tokens."
+    start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    expected = train_plainly(model, documents)
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    for name, values in zip(("loss", "grad_norm"), expected, strict=True):
+        found = [line[name] for line in lines if name in line]
+        if not torch.allclose(torch.tensor(found), torch.tensor(values), rtol=TOLERANCE / 10, atol=0):
+            return f"{name} is {found}, not {values}."
+
+    names = tensor_shapes(run / "model").items() ^ tensor_shapes(base).items()
+    if names:
+        return f"Only one of the result and its base has {min(names)[0]}."
+    trained = load(model_type, run / "model").state_dict()
+    for name, tensor in model.state_dict().items():
+        error = (trained[name].double() - tensor.double()).norm()
+        change = (tensor.double() - start[name].double()).norm()
+        rounding = 1e-6 * tensor.double().norm() if change else 0
+        if error > TOLERANCE * change + rounding:
+            return f"{name} is off by {error:.1e}, after moving by {change:.1e}."
+    return None
+
+
+def check(model_type, folder):
+    """Returns the outcome for one type, and any detail."""
+    base, wide, data, run = folder / "base", folder / model_type, folder / "documents.jsonl", folder / "run"
+    model, missing = None, None
+    try:
+        config = AutoConfig.for_model(model_type, **CHANGES.get(model_type, {}))
+    except Exception as error:
+        return "has no default config", describe(error)
+    try:
+        config, model = save_checkpoint(model_type, base)
+    except NoCheckpoint as error:
+        missing = error
+
+    config.save_pretrained(wide)
+    try:
+        forecast = shoestring.plan(wide, gpu_memory="80GiB", host_memory="4000GiB")
+    except shoestring.UserError as error:
+        return "refused", str(error).replace(f"{folder}{os.sep}", "")
+    if missing:
+        return "has no tiny checkpoint", str(missing)
+
+    # Beside a config, transformers would rebuild the tokenizer as that family's own.
+    tokenizer = folder / "tokenizer"
+    save_tokenizer(tokenizer)
+    write_documents(data)
+    shoestring.train(base, data, out=run, tokenizer=tokenizer, **SETTINGS)
+    preview = shoestring.preview(base, data, tokenizer=tokenizer, seq_len=SETTINGS["seq_len"], holdout=0)
+    documents = [torch.as_tensor(ids).long() for _, ids, _ in preview.examples()]
+    difference = find_difference(model_type, model, documents, base, run)
+    if difference:
+        return "wrong", difference
+    anatomy = forecast.work.anatomy
+    return f"{'block by block' if anatomy.splits else 'whole'}, {'packed' if anatomy.packs else 'unpacked'}", ""
+
+
+def describe(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def run_limited(model_type, results):
+    """Runs in the forked process. All that it prints goes to the type's log."""
+    resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    with (results / f"{model_type}.log").open("w") as log, tempfile.TemporaryDirectory() as folder:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+        os.environ["SHOESTRING_CACHE"] = str(Path(folder, "cache"))
+        try:
+            outcome = check(model_type, Path(folder))
+        except Exception as error:
+            traceback.print_exc()
+            outcome = "crashed", describe(error)
+    (results / f"{model_type}.json").write_text(json.dumps(outcome))
+
+
+def outcome_of(model_type, results):
+    path = results / f"{model_type}.json"
+    return json.loads(path.read_text()) if path.exists() else ("crashed", "It was killed, or has not run.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("types", nargs="*")
+    arguments = parser.parse_args()
+    results = arguments.results
+    results.mkdir(parents=True, exist_ok=True)
+
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    # Whatever is imported on first use is imported here, once, and not in every fork.
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SHOESTRING_CACHE"] = str(Path(folder, "cache"))
+        check("llama", Path(folder))
+
+    for model_type in arguments.types or [name for name in TYPES if outcome_of(name, results)[0] in FAILURES]:
+        (results / f"{model_type}.json").unlink(missing_ok=True)
+        process = multiprocessing.get_context("fork").Process(target=run_limited, args=(model_type, results))
+        process.start()
+        process.join()
+        print(model_type, *outcome_of(model_type, results), sep="\t", file=sys.stderr, flush=True)
+
+    by_outcome = defaultdict(list)
+    for model_type in arguments.types or TYPES:
+        by_outcome[outcome_of(model_type, results)[0]].append(f"`{model_type}`")
+    print(f"transformers {transformers.__version__}")
+    for outcome, names in sorted(by_outcome.items()):
+        entry = f"**{outcome.capitalize()}** ({len(names)}): {', '.join(names)}"
+        print(f"\n{textwrap.fill(entry, 120, break_on_hyphens=False)}")
+    sys.exit(any(outcome in by_outcome for outcome in FAILURES))
+
+
+if __name__ == "__main__":
+    main()
