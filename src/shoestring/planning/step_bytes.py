@@ -24,7 +24,7 @@ class StepBytes:
         self._masks = plan.wave_size * self._micro_tokens * plan.seq_len * self._mask_size()
         # The memory of such blocks follows from their shapes. That of any others was measured on a narrow copy.
         self._is_fused = plan.compiles_blocks and plan.device == "cuda" and self._native and not work.anatomy.bridge
-        self._is_fused &= work.freezer.settings.freeze not in ("static", "random") and work.heads > 0
+        self._is_fused &= work.heads > 0
         # A hybrid's blocks differ. The mean counts for all that are kept, and the largest for the one that is running.
         kinds = Counter(zip(work.block_widths, work.block_scans, strict=True))
         saved = {kind: self._saved_by_a_block(*kind) for kind in kinds}
@@ -149,6 +149,8 @@ class StepBytes:
             per_token += plan.seq_len * work.heads * (4 + size * (1 + 2 * work.drops_attention))
         if work.packed and plan.attention == "own":  # a mask for each pair of tokens
             per_token += plan.seq_len * size
+        if plan.repeats_kv:  # Keys and values are kept once for each query head.
+            per_token += 2 * work.width * size
         if plan.attention == "documents":  # short ones are attended in fp32
             per_token += 2 * work.width * (4 - size)
         cast_weights = 2 * work.block_parameters_per_token / work.blocks * self._autocasts

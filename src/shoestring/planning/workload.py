@@ -50,6 +50,7 @@ class Workload:
     compiled_widths: tuple[int, int]  # see the function; of the widest block
     width: int
     heads: int
+    head_size: int  # of the widest attention head
     vocabulary: int
     builds_scores: bool
     drops_attention: bool
@@ -114,6 +115,7 @@ class Workload:
             compiled_widths=max(compiled_widths(block, width) for block in blocks),
             width=width,
             heads=getattr(text, "num_attention_heads", None) or 0,
+            head_size=attention.widest_head(model),
             vocabulary=len(model.get_output_embeddings().weight),
             builds_scores=attention.builds_scores(model),
             drops_attention=attention.dropout_rate(model) > 0,
