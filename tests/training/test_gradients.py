@@ -241,3 +241,20 @@ def test_a_unit_updated_in_one_graph_matches_the_oracle(llama, chats, tmp_path, 
     )
     assert_matches(run, expected)
     assert len(graphs) == 1 + 3 * 3  # the loss; the norm, the scalars and the update of each kind of unit
+
+
+@pytest.mark.parametrize(
+    ("is_on_in_config", "router_loss", "weight"), [(False, None, 0.0), (True, None, 0.9), (False, 0.2, 0.2)]
+)
+def test_a_router_loss_applies_as_in_transformers_or_as_asked(chats, tmp_path, is_on_in_config, router_loss, weight):
+    model = save_tiny_model(
+        tmp_path / "model", "mixtral", router_aux_loss_coef=0.9, output_router_logits=is_on_in_config
+    )
+    meant = save_tiny_model(tmp_path / "meant", "mixtral", router_aux_loss_coef=weight, output_router_logits=True)
+    run = train(model, chats, tmp_path / "run", router_loss=router_loss)
+    assert_matches(run, oracle.train(meant, examples_by_step(model, chats), adamw))
+
+
+def test_a_router_loss_for_a_dense_model_says_that_it_changes_nothing(llama, chats, tmp_path, capsys):
+    train(llama, chats, tmp_path / "run", router_loss=0.1, steps=1)
+    assert "--router-loss changes nothing" in capsys.readouterr().err
