@@ -1,6 +1,9 @@
 """Several sittings on one crew, which is slow to start. Workers cannot import test modules, so this is apart."""
 
+import os
 import signal
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from crews import resume_on, train_on
@@ -22,3 +25,16 @@ def sit(crew, sittings):
         else:
             resume_on(crew, run, **settings)
         crew.everyone.share(None)
+
+
+def call_until_rename(name, function, args, settings):
+    """Ends the process at once where it would rename the file or folder called `name`."""
+    real_rename = Path.rename
+
+    def rename(path, target):
+        if path.name == name:
+            os._exit(9)
+        return real_rename(path, target)
+
+    with mock.patch.object(Path, "rename", rename):
+        function(*args, **settings)

@@ -53,7 +53,7 @@ COMMANDS = {
         "Continue a run, or train a finished one further.",
         "runs/mine",
         {"run": (None, "The run folder."), "data": ("*", "Only if the data has moved: where it is now.")},
-        "--steps --epochs placement saving workers reporting --eval-data --test-data --trust-remote-code",
+        "--steps --epochs resuming placement saving workers reporting --eval-data --test-data --trust-remote-code",
         TRAINING,
     ),
     "plan": Command(

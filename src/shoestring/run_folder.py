@@ -95,6 +95,8 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from None
         with lock:
+            for parent in (self.path, self.checkpoints_folder):
+                atomic.recover_from_kills(parent)
             for suffix in (atomic.PARTIAL, atomic.DISCARDED):
                 for path in (*self.path.glob(f".model{suffix}"), *self.checkpoints_folder.glob(f".*{suffix}")):
                     shutil.rmtree(path, ignore_errors=True)
@@ -106,7 +108,7 @@ class RunFolder:
 
     def config(self) -> Config:
         self.recorded()  # refuses another kind of folder, or a newer format
-        return Config.load(self.config_file)
+        return Config.of_run(self.config_file)
 
     def recorded(self) -> dict[str, Any]:
         """The facts in config.yaml that are not settings."""
@@ -136,7 +138,7 @@ class RunFolder:
         kept = [
             line
             for line in self.metrics()
-            if step and line["step"] <= step and not {"test_loss", "average_bytes"} & line.keys()
+            if step and line["step"] <= step and not {"test_loss", "average_bytes", "model_step"} & line.keys()
         ]
         atomic.write_text(self.metrics_file, "".join(map(_json_line, kept)))
 
@@ -183,7 +185,9 @@ class RunFolder:
             atomic.write_text(checkpoint.path / name, json.dumps(content | {"eval_loss": eval_loss}, indent=2))
 
     def best_checkpoint(self) -> Checkpoint | None:
-        scored = [checkpoint for checkpoint in self.checkpoints() if checkpoint.eval_loss is not None]
+        """Losses from before a change of the data were taken on other held-out rows, so they do not count."""
+        first_step = self.recorded().get("data_changed_at", -1) + 1
+        scored = [each for each in self.checkpoints() if each.eval_loss is not None and each.step >= first_step]
         return min(scored, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
 
     def rotate(self, keep: int, step: int) -> None:
@@ -192,21 +196,39 @@ class RunFolder:
         best = self.best_checkpoint() if keep else None
         for checkpoint in older[: -keep or None]:
             if checkpoint != best:
+                _set_aside_users_files(checkpoint)
                 atomic.discard(checkpoint.path)
 
     def weights_folder(self, which: str) -> Path:
-        """Where the run's `last` or `best` weights are."""
-        result_step = self.recorded().get("result_step")
+        """Where the run's `last` or `best` weights are. `auto` is model/, unless a checkpoint is newer."""
+        atomic.recover_from_kills(self.path)
+        recorded = self.recorded()
+        result_step = recorded.get("result_step") or 0
         if which == "best":
             if (best := self.best_checkpoint()) and best.is_intact():
                 return best.path
             raise UserError(f"{self.path} has no best checkpoint: that needs held-out data and --keep above 0.")
         checkpoints = self.checkpoints()
-        if self.model_folder.is_dir() and (not checkpoints or checkpoints[-1].step <= (result_step or 0)):
+        is_outdated = bool(checkpoints) and checkpoints[-1].step > result_step
+        holds_earlier_weights = recorded.get("model_step", result_step) != result_step
+        if self.model_folder.is_dir() and not is_outdated and not (which == "last" and holds_earlier_weights):
             return self.model_folder
         if not (newest := self.newest_intact()):
             raise UserError(f"The run {self.path} has saved no weights yet. Continue it with: {self.command('resume')}")
         return newest.path
+
+
+def _set_aside_users_files(checkpoint: Checkpoint) -> None:
+    """Moves what the manifest does not list, such as a converted model, to a folder that is never rotated."""
+    written = {MANIFEST, TRAINING_FILE, *(name.partition("/")[0] for name in checkpoint.manifest["files"])}
+    others = [path for path in checkpoint.path.iterdir() if path.name not in written and not path.name.startswith(".")]
+    if not others:
+        return
+    kept = atomic.unused_name(checkpoint.path.with_name(f"{checkpoint.path.name}-kept"))
+    kept.mkdir()
+    for path in others:
+        path.rename(kept / path.name)
+    note(f"Your own files in {checkpoint.path} are now in {kept}.")
 
 
 def checksums(folder: Path) -> dict[str, int]:

@@ -1,8 +1,12 @@
-"""Run folders of format 1 open whole. format-1.tar.gz was written by commit 979f5f5 and must never be regenerated.
+"""Run folders of format 1 open whole. The archives were written by released versions and must never be regenerated.
 
-It holds two runs of very small Llamas, both at step 4, and their random data:
+Each holds runs of very small Llamas, all at step 4, and their random data. format-1.tar.gz is from commit 979f5f5:
 - compact/ was stopped by Ctrl-C;
 - replicas/ finished, in exact precision, on two workers under --sync trickle.
+format-1-0.2.1.tar.gz is from commit 4b16dd6:
+- stopped/ was stopped by Ctrl-C;
+- sharded/ finished, in exact precision, sharded over two workers;
+- marked/ was stopped too, and had been learning replies that are marked "train": false.
 expected.json has what that commit's `eval` gave for each, and its losses and token counts when resumed to step 10.
 """
 
@@ -83,3 +87,45 @@ def test_it_evaluates_and_exports(released, name):
     exported = dict(oracle.load(released / "exported").named_parameters())
     saved = {name: tensor.float() for name, tensor in tensors_in(run / SAVED).items()}
     torch.testing.assert_close(exported, saved, rtol=0, atol=0)
+
+
+@pytest.fixture
+def released_later(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-1-0.2.1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", ["stopped", "sharded"])
+def test_a_later_release_s_run_evaluates_exports_and_goes_on(released_later, name):
+    run, data = released_later / name, released_later / "chats.jsonl"
+    exported = shoestring.export(run, released_later / "exported").folder
+    for model in (run, exported):
+        evaluation = shoestring.eval(model, data, seq_len=128, compute="fp32")
+        assert evaluation.loss == pytest.approx(expected(run)["eval_loss"], rel=1e-5)
+    assert shoestring.resume(run, data, steps=10, workers=1).finished
+    assert column(run, "tokens") == expected(run)["tokens"]
+    assert column(run, "loss") == pytest.approx(expected(run)["losses"], rel=6e-3 if name == "stopped" else 1e-4)
+
+
+def test_a_sharded_run_goes_on_sharded(released_later):
+    run = released_later / "sharded"
+    on_workers(2, resume_on, run, data=released_later / "chats.jsonl", steps=10, device=DEVICE)
+    assert column(run, "loss") == pytest.approx(expected(run)["losses"], rel=1e-3 if ON_GPU else 1e-4)
+
+
+def test_a_run_whose_tokens_are_now_corrected_is_offered_a_way_on(released_later, monkeypatch):
+    run, data = released_later / "marked", released_later / "marked.jsonl"
+    with pytest.raises(shoestring.UserError, match=r"no longer give the tokens.*--accept-data-change"):
+        shoestring.resume(run, data)
+
+    saved, real_step, found = tensors_in(run / SAVED, "**/*.safetensors"), Engine.step, {}
+
+    def watched_step(engine, batch, steps_done, *args):
+        found[steps_done] = {name: engine.holdings.read(name).cpu().clone() for name in saved}
+        return real_step(engine, batch, steps_done, *args)
+
+    monkeypatch.setattr(Engine, "step", watched_step)
+    assert shoestring.resume(run, data, accept_data_change=True).finished
+    assert list(found) == list(range(4, 10))
+    torch.testing.assert_close(found[4], saved, rtol=0, atol=0)

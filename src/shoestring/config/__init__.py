@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from shoestring.config.sections import (
     ModelSettings,
     Numbers,
     Placement,
+    Resuming,
     Saving,
     Syncing,
     Workers,
@@ -43,6 +45,7 @@ class Config:
     workers: Workers
     saving: Saving
     reporting: Reporting
+    resuming: Resuming
     evaluating: Evaluating
     sampling: Sampling
     exporting: Exporting
@@ -50,7 +53,16 @@ class Config:
     @classmethod
     def load(cls, config: Name | None = None, **settings: Any) -> Self:
         """Defaults, then the file `config`, then `settings`. None stands for a setting's default."""
-        values, places = _gather(config, settings)
+        return cls._validated(*_gather(config, settings))
+
+    @classmethod
+    def of_run(cls, file: Path) -> Self:
+        """A run's own settings, with the defaults that it settled on."""
+        return cls._validated(*read_settings(file, with_settled_defaults=True))
+
+    @classmethod
+    def _validated(cls, values: Mapping[str, Any], places: Mapping[str, str]) -> Self:
+        _check_names(values, places)
         return cls(**{part: _validate(section, values, places) for part, section in SECTIONS.items()})
 
     @staticmethod
@@ -72,6 +84,8 @@ SECTIONS: dict[str, type[Section]] = get_type_hints(Config)
 LEARNING_SECTIONS = ("job", "model", "data", "learning", "numbers", "freezing", "syncing")
 RUN_SECTIONS = (*LEARNING_SECTIONS, "placement", "workers", "saving", "reporting")
 SECTION_OF = {name: section for section in SECTIONS.values() for name in section.model_fields}
+# Each pair is two ways to decide one thing, so a flag for either overrides the other in a settings file.
+_ALTERNATIVES = (("steps", "epochs"), ("order", "weights"), ("eval_data", "holdout"), ("test_data", "test_holdout"))
 # What people type who come from another trainer.
 _NAMES_ELSEWHERE = {
     "out": "output output_dir",
@@ -108,14 +122,27 @@ def unknown_setting(name: str, as_flag: bool = False) -> str:
 
 def _gather(file: Name | None, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     values, places = read_settings(Path(file)) if file is not None else ({}, {})
+    for pair in _ALTERNATIVES:
+        for name, other in (pair, pair[::-1]):
+            if _is_in_use(settings.get(name)):
+                values.pop(other, None)
     for name, value in settings.items():
         if value is not None or name not in ("model", "data"):  # the commands' optional arguments
             values[name] = _plain(value)
             places.pop(name, None)
+    _check_names(values, places)
+    return values, places
+
+
+def _is_in_use(value: object) -> bool:
+    """Flags arrive as text, and a share of 0 asks for nothing."""
+    return bool(value) and not re.fullmatch(r"[0.]+", str(value))
+
+
+def _check_names(values: Mapping[str, Any], places: Mapping[str, str]) -> None:
     for name in values:
         if name not in SECTION_OF:
             raise UserError(places.get(name, "") + unknown_setting(name))
-    return values, places
 
 
 def _plain(value: object) -> object:

@@ -11,6 +11,7 @@ import yaml
 from shoestring.errors import UserError
 
 RECORD_KEY = "recorded"  # where a run's config.yaml keeps facts that are not settings
+DEFAULTS_KEY = "settled_defaults"  # among those facts
 MAX_BYTES = 2**20
 MAX_NESTING = 20
 # Keys that only DeepSpeed, CocktailSGD and clm_model_tuning have, and the groups that they nest keys in.
@@ -19,10 +20,12 @@ _FOREIGN_KEYS |= {"dp_mode", "pipeline_group_size", "task_name", "gradient_accum
 _FOREIGN_GROUPS = {"zero_optimization", "optimizer", "scheduler", "fp16", "bf16", "bittensor", "dataset", "training"}
 
 
-def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+def read_settings(path: Path, with_settled_defaults: bool = False) -> tuple[dict[str, Any], dict[str, str]]:
     """The file's values, and for each the "file:line: " that starts a message about it.
 
     Scalars stay strings for the settings' own types to parse: YAML would read `3e-4` as text and `off` as false.
+    A run's config.yaml also holds defaults that followed from its data and model, such as the number of steps. They are
+    left out unless asked for, so that a new run with that file works them out for its own data.
     """
     root = read_tree(path)
     if root is None:
@@ -31,7 +34,7 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         raise UserError(f"{path} must hold settings by name, such as 'seq_len: 512', with a space after the colon.")
     values: dict[str, Any] = {}
     places: dict[str, str] = {}
-    is_of_a_run = False
+    recorded = None
     for key, node in root.value:
         place = f"{path}:{key.start_mark.line + 1}: "
         if not isinstance(key, yaml.ScalarNode):
@@ -40,10 +43,15 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         if name in values:
             raise UserError(f"{place}{name} is set twice.")
         if name == RECORD_KEY:
-            is_of_a_run = True
+            recorded = node
         else:
             values[name], places[name] = _value(node), place
-    if is_of_a_run:
+    if recorded and not with_settled_defaults:
+        for name, default in _settled_defaults(recorded).items():
+            # A value that the user has since edited is a choice, and stays.
+            if values.get(name) == default:
+                del values[name]
+    if recorded:
         values.pop("data_rules", None)  # Run folders of version 0.2 hold this, which is no longer a setting.
     is_ours = "data" in values or isinstance(values.get("model"), str)  # at worst with a misspelt key
     nested = {name for name, value in values.items() if isinstance(value, dict)}
@@ -51,6 +59,14 @@ def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
         command = shlex.join(["shoestring", "import", str(path)])
         raise UserError(f"{path} is another trainer's config. Turn it into settings with: {command} > settings.yaml")
     return values, places
+
+
+def _settled_defaults(recorded: yaml.Node) -> dict[str, Any]:
+    facts = recorded.value if isinstance(recorded, yaml.MappingNode) else []
+    for key, node in facts:
+        if key.value == DEFAULTS_KEY and isinstance(node, yaml.MappingNode):
+            return {str(name.value): _value(default) for name, default in node.value if _value(default) is not None}
+    return {}
 
 
 def read_tree(path: Path) -> yaml.Node | None:

@@ -36,8 +36,9 @@ class Job(Section):
 class ModelSettings(Section):
     """Model"""
 
-    checkpoint: Literal["last", "best"] = setting(
-        "last", "Which weights to take from a run folder: the newest, or those with the lowest held-out loss."
+    checkpoint: Literal["auto", "last", "best"] = setting(
+        "auto",
+        "Which weights to take from a run folder: its result, the newest, or those with the lowest held-out loss.",
     )
     revision: str | None = setting(None, "The branch, tag or commit of a Hub model.")
     tokenizer: str | None = setting(None, "Take the tokenizer from this model or folder.")
@@ -96,7 +97,7 @@ class Numbers(Section):
     precision: Literal["auto", Precision] = setting(
         "auto",
         "How weights and moments are stored: compact is 4.1 bytes a parameter, exact is 12. "
-        "auto is compact where the device has bf16.",
+        "auto is compact on a GPU, and on a CPU that has bf16.",
     )
     compute: Literal["auto", Compute] = setting(
         "auto", "What the matrix products run in. auto is bf16 where the device has it, and never fp8."
@@ -210,6 +211,14 @@ class Saving(Section):
     eval_rows: int | None = setting(None, "Evaluate on at most so many held-out rows of each source.", ge=1)
     stop_at_loss: float | None = setting(None, "Finish once the held-out loss is below this.", gt=0)
     time_limit: Seconds | None = setting(None, "Save and stop this long after the command starts, such as 8h.")
+
+
+class Resuming(Section):
+    """Resuming"""
+
+    accept_data_change: bool = setting(
+        False, "Go on from the saved weights and optimizer state although the data now gives other tokens."
+    )
 
 
 class Evaluating(Section):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shoestring.config import Config
+from shoestring.config.file import DEFAULTS_KEY
 from shoestring.errors import ShoestringError, UserError
 from shoestring.models.source import find_model
 from shoestring.parallel.crew import Crew
@@ -43,7 +44,7 @@ def start(config: Config, crew: Crew, attempt: Attempt | None = None) -> Result:
     setup = _set_up_together(config, crew, None)
     setup = _announce(setup, crew, folder, attempt, steps_done=0)
     with ExitStack() as held:
-        recorded = record.first_record(setup)
+        recorded = record.first_record(config, setup)
         return _see_through(setup, crew, folder, attempt, config, recorded, None, lock_into=held)
 
 
@@ -68,6 +69,7 @@ def take_up(folder: RunFolder, settings: Mapping[str, Any], crew: Crew, attempt:
         setup = _set_up_together(config, crew, saved)
         if saved.satisfies(setup.config):  # only now is it known how many steps some --epochs are
             return _already_finished(folder, saved, crew)
+        recorded = _record_for_resume(saved, config, setup, crew)
         steps, learning = setup.forecast.work.steps, setup.config.learning
         if steps < saved.steps_done:
             raise UserError(f"{folder.path} has already done {saved.steps_done} steps, which is more than {steps}.")
@@ -79,8 +81,26 @@ def take_up(folder: RunFolder, settings: Mapping[str, Any], crew: Crew, attempt:
             note("Nothing was saved yet, so starting from step 0.")
         if steps != saved.recorded["steps"] and learning.schedule != "constant" and not learning.schedule_steps:
             note(f"The {learning.schedule} schedule now ends at step {steps}.")
-        recorded = saved.recorded | {"data_fingerprints": setup.corpus.fingerprints}
         return _see_through(setup, crew, folder, attempt, config, recorded, saved.checkpoint)
+
+
+def _record_for_resume(saved: SavedRun, asked: Config, setup: Setup, crew: Crew) -> dict[str, Any]:
+    """The run's recorded facts, brought up to date. Changed data is refused unless the user has accepted it."""
+    with crew.together():
+        change = saved.data_change(setup)
+        if change and not asked.resuming.accept_data_change:
+            raise UserError(
+                f"{change} To go on with the data as it now reads, from the saved weights and optimizer state, "
+                f"repeat this command with --accept-data-change. Or put it back as it was, or start a new run."
+            )
+    recorded = saved.recorded | record.data_record(setup)
+    recorded[DEFAULTS_KEY] = recorded.get(DEFAULTS_KEY, {}) | record.settled_defaults(asked, setup.config)
+    if change:
+        note(f"{change} Going on with the data as it now reads.")
+        recorded |= {"data_changed_at": saved.steps_done, "before": None}
+    elif "tokens_digest" not in saved.recorded:
+        note("This run recorded only how many tokens it had, and those counts still hold.")
+    return recorded
 
 
 def _set_up_together(config: Config, crew: Crew, saved: SavedRun | None) -> Setup:
@@ -93,8 +113,6 @@ def _set_up_together(config: Config, crew: Crew, saved: SavedRun | None) -> Setu
         else:
             source = find_model(config.job.model, config.model)
         setup = set_up(config, source, hardware, team)
-        if saved:
-            record.refuse_changed_data(saved.recorded, setup)
     checks.refuse_disagreement(setup, crew)
     return setup
 
@@ -102,7 +120,8 @@ def _set_up_together(config: Config, crew: Crew, saved: SavedRun | None) -> Setu
 def _already_finished(folder: RunFolder, saved: SavedRun, crew: Crew) -> Result:
     step = saved.recorded["result_step"]
     note(f"{folder.path} is already finished, at step {step}. To train it further, add a higher --steps or --epochs.")
-    return Result(folder.path, folder.model_folder, step, finished=True, leads=crew.leads)
+    model_step = saved.recorded.get("model_step", step)
+    return Result(folder.path, folder.model_folder, step, finished=True, leads=crew.leads, model_step=model_step)
 
 
 def _announce(setup: Setup, crew: Crew, folder: RunFolder, attempt: Attempt, steps_done: int) -> Setup:

@@ -8,12 +8,14 @@ from platform import python_version
 from typing import Any
 
 from shoestring.config import LEARNING_SECTIONS, Config, flag
+from shoestring.config.file import DEFAULTS_KEY
 from shoestring.errors import UserError
 from shoestring.run.paths import DATA_PATHS
 from shoestring.run.setup import Setup
 
 # The data is held to its content, wherever it lies; the length may grow; the rest is not about learning.
 _MAY_CHANGE = {*DATA_PATHS, "steps", "epochs", "encoding", "out", "ipfs_gateway", "trust_remote_code"}
+_FOLLOW_THE_DATA_AND_MODEL = ("steps", "seq_len", "batch_tokens", "lr", "warmup")
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
@@ -22,21 +24,25 @@ def fixed_settings(config: Config) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in _MAY_CHANGE}
 
 
-def first_record(setup: Setup) -> dict[str, Any]:
-    versions = {"python": python_version()}
+def versions() -> dict[str, str]:
+    found = {"python": python_version()}
     for package in ("shoestring", "torch", "transformers"):
         with suppress(PackageNotFoundError):  # run from a source tree
-            versions[package] = version(package)
+            found[package] = version(package)
+    return found
+
+
+def first_record(asked: Config, setup: Setup) -> dict[str, Any]:
     return {
         "model_revision": setup.source.revision,
         "guide_revision": setup.source.guide and setup.source.guide.revision,
-        "versions": versions,
+        "versions": versions(),
         "git_commit": _git_commit(),
-        "data_fingerprints": setup.corpus.fingerprints,
-        "train_tokens": setup.corpus.train_tokens,
+        **data_record(setup),
+        DEFAULTS_KEY: settled_defaults(asked, setup.config),
         "plan": None,
         "before": None,  # each source's held-out score at step 0
-        "result_step": None,  # of the weights in model/
+        "result_step": None,  # at which model/ was written; "model_step" says whose weights it holds
         "steps": None,  # that the last sitting set out to do
         "finished": False,
     }
@@ -54,17 +60,19 @@ def refuse_changed_settings(saved: Mapping[str, Any], config: Config) -> None:
         )
 
 
-def refuse_changed_data(recorded: Mapping[str, Any], setup: Setup) -> None:
-    before, now = recorded["data_fingerprints"], setup.corpus.fingerprints
-    if len(before) != len(now):
-        raise UserError(f"This run began with {', '.join(before)}, and is now given {', '.join(now)}.")
-    for (name, fingerprint), old in zip(now.items(), before.values(), strict=True):
-        if fingerprint != old:
-            raise UserError(f"{name} has changed since the run began. Put it back as it was, or start a new run.")
-    if setup.corpus.train_tokens != recorded["train_tokens"]:
-        raise UserError(
-            "The data no longer gives the tokens that the run began with: the tokenizer or its template changed."
-        )
+def data_record(setup: Setup) -> dict[str, Any]:
+    corpus = setup.corpus
+    return {
+        "data_fingerprints": corpus.fingerprints,
+        "train_tokens": corpus.train_tokens,
+        "tokens_digest": corpus.tokens_digest,
+    }
+
+
+def settled_defaults(asked: Config, settled: Config) -> dict[str, Any]:
+    """The settings that the user left open, with the values that the run gave them."""
+    given, values = asked.flat(), settled.flat()
+    return {name: values[name] for name in _FOLLOW_THE_DATA_AND_MODEL if given[name] is None}
 
 
 def _git_commit() -> str | None:

@@ -11,8 +11,10 @@ from shoestring.models.source import Source, find_model
 from shoestring.parallel.crew import Crew
 from shoestring.run import record
 from shoestring.run.paths import portable
+from shoestring.run.setup import Setup
 from shoestring.run_folder import Checkpoint, RunFolder
 
+_COMPARED_STEPS = 200
 _SETTLED_ONCE = (("precision", "auto"), ("compute", "auto"))  # the run's own choice stands for "auto"
 
 
@@ -21,6 +23,7 @@ class SavedRun:
     config: Config
     recorded: dict[str, Any]
     checkpoint: Checkpoint | None  # the newest whole one
+    step_sizes: list[list[int]]  # for the first steps: the step, its tokens, and how many of them were scored
 
     @classmethod
     def read(cls, folder: RunFolder, crew: Crew) -> Self:
@@ -30,10 +33,10 @@ class SavedRun:
             if crew.leads:
                 recorded, newest = folder.recorded(), folder.newest_intact()
                 recorded["finished"] &= folder.model_folder.is_dir()
-                found = folder.config().flat(), recorded, newest and newest.manifest
-        settings, recorded, manifest = crew.from_leader(found)
+                found = folder.config().flat(), recorded, newest and newest.manifest, _step_sizes(folder)
+        settings, recorded, manifest, step_sizes = crew.from_leader(found)
         checkpoint = manifest and Checkpoint(folder.checkpoint_path(manifest["step"]), manifest)
-        return cls(Config.load(**settings), recorded, checkpoint)
+        return cls(Config.load(**settings), recorded, checkpoint, step_sizes)
 
     @property
     def steps_done(self) -> int:
@@ -51,6 +54,39 @@ class SavedRun:
         if self.checkpoint:  # config.yaml itself may have been edited
             record.refuse_changed_settings(self.checkpoint.manifest["settings"], config)
 
+    def data_change(self, setup: Setup) -> str | None:
+        """Says how the data differs from what the run began with, if it does."""
+        corpus, recorded = setup.corpus, self.recorded
+        if recorded.get("tokens_digest") == corpus.tokens_digest:
+            return None
+        before, now = recorded["data_fingerprints"], corpus.fingerprints
+        if len(before) != len(now):
+            return f"This run began with {', '.join(before)}, and is now given {', '.join(now)}."
+        upgraded = recorded["versions"].get("shoestring") != record.versions().get("shoestring")
+        for (name, fingerprint), old in zip(now.items(), before.values(), strict=True):
+            if fingerprint != old:
+                also = ", or this version of shoestring reads other files of it" if upgraded else ""
+                return f"{name} has changed since the run began{also}."
+        if setup.config.data.encoding != self.config.data.encoding:
+            return "The data may not give the tokens that the run began with, since --encoding has changed."
+        if "tokens_digest" not in recorded and self._has_same_counts(setup):
+            return None
+        cause = "this version of shoestring reads them differently" if upgraded else "the tokenizer or template changed"
+        return f"The same files no longer give the tokens that the run began with: {cause}."
+
+    def _has_same_counts(self, setup: Setup) -> bool:
+        """Runs of version 0.2 recorded no hash of their tokens, only how many there were in all and in each step."""
+        if setup.corpus.train_tokens != self.recorded["train_tokens"]:
+            return False
+        for step, *sizes in self.step_sizes:
+            batch = setup.batches.batch_at(step - 1)
+            if [batch.tokens, batch.scored_tokens] != sizes:
+                return False
+        held_out = self.recorded["before"] or {}
+        scored_before = sorted(score["tokens"] for score in held_out.values())
+        scored_now = sorted(rows.batch(0, len(rows)).scored_tokens for rows in setup.held_out.values())
+        return scored_before == scored_now or not self.checkpoint
+
     def refuse_dead_ends(self, folder: RunFolder, config: Config) -> None:
         if not self.checkpoint and folder.checkpoint_folders():
             raise UserError(
@@ -63,6 +99,11 @@ class SavedRun:
             raise UserError(
                 f"{folder.path} has reached a held-out loss of {reached:.4f}. To go on, lower --stop-at-loss."
             )
+
+
+def _step_sizes(folder: RunFolder) -> list[list[int]]:
+    lines = [line for line in folder.metrics() if "scored_tokens" in line]
+    return [[line["step"], line["tokens"], line["scored_tokens"]] for line in lines[:_COMPARED_STEPS]]
 
 
 def with_changes(saved: Config, settings: Mapping[str, Any]) -> Config:

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from shoestring.checkpoint import mean_seed_at
+from shoestring.checkpoint import mean_seed_at, restore
 from shoestring.errors import ShoestringError, UserError
 from shoestring.evaluate import Evaluation, evaluate
 from shoestring.loop import train_steps
@@ -23,7 +23,9 @@ from shoestring.run.stopping import resume_command, stop_requests
 from shoestring.run_folder import Checkpoint, RunFolder
 from shoestring.terminal import note
 
-_NOTABLE_LOSS = 0.01  # about 1% of perplexity
+_NOTABLE_LOSS = 0.05  # about 5% of perplexity, which is more than a small held-out set's noise
+_RUINOUS_LOSS = 1.0  # a rise of this much nearly triples the perplexity
+_MOST_EXPLODED_STEPS = 10  # a spike of the loss that training recovers from is shorter
 
 
 class Session:
@@ -46,17 +48,22 @@ class Session:
         self._step, self._guard = 0, Guard.for_compute(self._engine.plan.compute, setup.config.numbers.loss_scale)
         self._eval_loss: float | None = None  # of the weights as they are now
         self._evaluation: Evaluation | None = None
+        self._first_loss: float | None = None  # of the model as it came, on the first batch
+        self._exploded_steps = 0  # in a row
         if checkpoint:
+            losses = (line["loss"] for line in folder.metrics() if "loss" in line) if crew.leads else iter(())
+            self._first_loss = crew.from_leader(next(losses, None))
             with self._engine.heap.sparing():
                 self._keeper.restore(checkpoint, same_weights)
             self._step, self._guard = checkpoint.step, Guard(**checkpoint.manifest["guard"])
-            self._eval_loss = checkpoint.eval_loss
+            if recorded.get("data_changed_at") != checkpoint.step:
+                self._eval_loss = checkpoint.eval_loss
         elif not same_weights:
             raise UserError("The workers have loaded different weights. Give every machine the same model.")
 
     def run(self) -> Result:
         with self._journal.opened_at(self._step), self._engine.heap.reusing():
-            if self._step == 0 and self._setup.held_out:
+            if self._setup.held_out and (self._step == 0 or not self._journal.recorded["before"]):
                 self._journal.record(before=asdict(self._evaluate())["sources"])
             with stop_requests(quiet=not self._crew.leads) as signals:
                 if (signal_number := self._train(signals)) is None:
@@ -84,6 +91,7 @@ class Session:
                 show_step(result.step, result.loss, result.tokens, result.seconds)
                 if self._guard.gave_up:
                     raise self._diverged()
+                self._watch_for_explosion(result.loss)
                 if setup.held_out and self._step % eval_every == 0 and self._step < last_step:
                     if self._decide(signals)[0]:  # whoever sent the signal may not wait for an evaluation
                         self._save(rotate=False)
@@ -98,13 +106,40 @@ class Session:
                     self._journal.report()
         return None
 
+    def _watch_for_explosion(self, loss: float) -> None:
+        """Stops a run whose loss stays worse than both a uniform guess and the model that it began with."""
+        if self._step == 1 and math.isfinite(loss):
+            self._first_loss = loss
+        if self._first_loss is None:
+            return
+        limit = max(self._first_loss, math.log(self._setup.vocabulary)) + _RUINOUS_LOSS
+        self._exploded_steps = self._exploded_steps + 1 if loss > limit else 0
+        if self._exploded_steps >= _MOST_EXPLODED_STEPS:
+            raise self._ruined(loss)
+
+    def _check_not_ruined(self, before: Evaluation | None, after: Evaluation | None) -> None:
+        """Fails if the final weights are far worse than the first ones on the very data that they were trained on.
+
+        A held-out loss alone cannot tell, since it also rises in a model that has learned a few facts by heart. Both
+        the first and the last batch must be worse, since ordered data may make either the harder one.
+        """
+        if self._first_loss is None or self._setup.config.model.guide_loss != "tokens":
+            return
+        if before and after and after.loss < before.loss:
+            return
+        for step in (0, self._step - 1):
+            batch = self._setup.batches.batch_at(step)
+            loss = self._engine.score(batch)[0] / batch.scored_tokens
+            if loss <= self._first_loss + _RUINOUS_LOSS:
+                return
+        raise self._ruined(loss)
+
     def _decide(self, signals: list[int]) -> tuple[int, bool, bool]:
         """Clocks and signals differ between workers, so they ask each other."""
         time_is_up = time.time() > self._time_is_up_at
-        # After a skip the weights may be ruined, and must not push out a good checkpoint.
-        save_is_due = (
-            self._crew.leads and not self._guard.hopeless_steps and self._keeper.is_due(self._step, self._eval_loss)
-        )
+        # Weights that may be ruined must not push out a good checkpoint.
+        is_suspect = self._guard.hopeless_steps or self._exploded_steps
+        save_is_due = self._crew.leads and not is_suspect and self._keeper.is_due(self._step, self._eval_loss)
         signal_number, up, due = self._crew.everyone.largest([max(signals, default=0), time_is_up, save_is_due])
         return signal_number, bool(up), bool(due)
 
@@ -120,18 +155,46 @@ class Session:
         sound = math.isfinite(after.loss) if after else not self._guard.hopeless_steps
         if not sound or 0 < self._guard.skipped_steps == self._step:
             raise self._diverged()
+        before = journal.recorded["before"] and Evaluation.from_json(journal.recorded["before"])
+        self._check_not_ruined(before, after)
         if saves:
             self._save()
-        self._keeper.save_result(self._step, self._eval_loss)
+        model_step = self._step
+        if after and (best := self._clearly_better_checkpoint(after)):
+            model_step, after = best.step, self._go_back_to(best, after)
+        self._keeper.save_result(model_step, after.loss if after else None)
         test = self._test() if complete else None
-        journal.record(result_step=self._step, finished=complete)
+        journal.record(result_step=self._step, model_step=model_step, finished=complete)
         journal.report()
         if not saves:
             self._keeper.rotate(0, self._step)
-        before = journal.recorded["before"] and Evaluation.from_json(journal.recorded["before"])
-        result = Result(folder.path, folder.model_folder, self._step, complete, before, after, test, self._crew.leads)
+        result = Result(
+            folder.path, folder.model_folder, self._step, complete, before, after, test, self._crew.leads, model_step
+        )
         self._remark_on(result)
         return result
+
+    def _clearly_better_checkpoint(self, last: Evaluation) -> Checkpoint | None:
+        """With --keep 0 the last weights would be lost if model/ did not hold them, so then there is none."""
+        manifest = None
+        if self._crew.leads and self._saving.keep:
+            best = self._folder.best_checkpoint()
+            if best and best.step < self._step and (best.eval_loss or 0.0) < last.loss - _NOTABLE_LOSS:
+                manifest = best.manifest if best.is_intact() else None
+        manifest = self._crew.from_leader(manifest)
+        return manifest and Checkpoint(self._folder.checkpoint_path(manifest["step"]), manifest)
+
+    def _go_back_to(self, best: Checkpoint, last: Evaluation) -> Evaluation:
+        """Loads the best weights, so that the result, its scores and the report's samples all come from them."""
+        with self._engine.heap.sparing():
+            restore(best, self._engine, with_weights=True)
+        evaluation = evaluate(self._engine, self._setup.held_out)
+        self._journal.log(self._step, model_step=best.step)
+        note(
+            f"The held-out loss was lowest at step {best.step}: {evaluation.loss:.4f}, against {last.loss:.4f} at the "
+            "end, so model/ holds those weights. For the last ones, add --checkpoint last to chat, eval or export."
+        )
+        return evaluation
 
     def _average_replicas(self) -> None:
         started, sent_before = time.monotonic(), self._crew.sent_bytes
@@ -164,16 +227,30 @@ class Session:
             note(f"In {self._guard.skipped_steps} of the steps, gradients that were not finite were left out.")
         if self._step == 0:
             note("The held-out loss was below --stop-at-loss from the start, so nothing was trained.")
-        if not (result.finished and result.before and result.after):
-            return
-        best = self._folder.best_checkpoint()
-        if best and (best.eval_loss or 0.0) < min(result.before.loss, result.after.loss - _NOTABLE_LOSS):
+        if result.after and (changed_at := self._journal.recorded.get("data_changed_at")):
             note(
-                f"The held-out loss was lowest at step {best.step}: {best.eval_loss:.4f}, against "
-                f"{result.after.loss:.4f} at the end. For those weights, add --checkpoint best to chat, eval or export."
+                f"The data changed after step {changed_at}, so the score before is that step's, and earlier steps may "
+                "have trained on some of what is scored."
             )
-        elif result.after.loss > result.before.loss + _NOTABLE_LOSS:
+        if (
+            result.finished
+            and result.before
+            and result.after
+            and result.after.loss > result.before.loss + _NOTABLE_LOSS
+        ):
             note("The held-out loss is higher than before training. Try a lower --lr, or fewer --epochs.")
+
+    def _ruined(self, loss: float) -> ShoestringError:
+        message = (
+            f"Stopped at step {self._step}: training has ruined the model. Its loss on the training data rose from "
+            f"{self._first_loss:.2f} to {loss:.2f}, so no model was written. "
+            f"Start a new run with a --lr well below {self._setup.config.learning.lr:g}."
+        )
+        best = self._folder.best_checkpoint() if self._crew.leads else None
+        before = self._journal.recorded["before"]
+        if best and before and (best.eval_loss or 0.0) < Evaluation.from_json(before).loss:
+            message += f" Step {best.step} was sound: for its weights, add --checkpoint best to chat, eval or export."
+        return ShoestringError(message)
 
     def _diverged(self) -> ShoestringError:
         wider = "--compute bf16 or fp32, " if self._guard.dynamic else ""
