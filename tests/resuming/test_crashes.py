@@ -175,11 +175,10 @@ def test_no_file_is_open_in_a_folder_that_is_renamed(llama, chats, tmp_path, mon
     assert {"step-00000001", ".model.partial", ".exported.partial"} <= set(renamed)
 
 
-def test_too_little_disk_is_refused_before_step_one_as_plan_foretells(llama, chats, tmp_path, monkeypatch, capsys):
+def test_too_little_disk_is_refused_before_step_one_as_plan_foretells(llama, chats, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
-    shoestring.plan(llama, chats, out=tmp_path / "run", **PLAIN | {"keep": 2})
-    foretold = " ".join(capsys.readouterr().err.split())
+    foretold = shoestring.plan(llama, chats, out=tmp_path / "run", **PLAIN | {"keep": 2}).refusal()
     with pytest.raises(shoestring.UserError, match=r"needs .* of disk") as refusal:
         train(llama, chats, tmp_path / "run", keep=2)
     assert str(refusal.value) in foretold

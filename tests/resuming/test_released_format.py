@@ -17,9 +17,11 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
+import yaml
 from crews import DEVICE, on_workers, resume_on
-from runs import ON_GPU, column
+from runs import ON_GPU, assert_same, column, stop_at, train
 from safetensors.torch import load_file
+from tiny import save_tiny_model
 
 import shoestring
 from shoestring.engine.engine import Engine
@@ -129,3 +131,18 @@ def test_a_run_whose_tokens_are_now_corrected_is_offered_a_way_on(released_later
     assert shoestring.resume(run, data, accept_data_change=True).finished
     assert list(found) == list(range(4, 10))
     torch.testing.assert_close(found[4], saved, rtol=0, atol=0)
+
+
+def test_a_mixture_of_version_0_2_keeps_its_balancing_loss(chats, tmp_path):
+    """That version applied the config's weight unasked, and recorded nothing about it."""
+    model = save_tiny_model(tmp_path / "model", "mixtral", output_router_logits=False, router_aux_loss_coef=0.1)
+    run = stop_at(1, model, chats, tmp_path / "run", router_loss=0.1)
+    config = yaml.safe_load((run / "config.yaml").read_text()) | {"router_loss": None}
+    del config["recorded"]["router_loss_follows_config"]
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    manifest_file = run / "checkpoints" / "step-00000001" / "checkpoint.json"
+    manifest = json.loads(manifest_file.read_text())
+    manifest["settings"]["router_loss"] = None
+    manifest_file.write_text(json.dumps(manifest))
+    shoestring.resume(run)
+    assert_same(run, train(model, chats, tmp_path / "whole", router_loss=0.1))

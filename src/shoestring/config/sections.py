@@ -46,7 +46,10 @@ class ModelSettings(Section):
     from_scratch: bool = setting(False, "Start from random weights instead of the model's.")
     add_tokens: Texts = setting((), "Tokens to add to the vocabulary; the embeddings grow to hold them.")
     router_loss: float | None = setting(
-        None, "Weight of a mixture of experts' balancing loss. By default the model's own.", ge=0
+        None,
+        "Weight of a mixture of experts' balancing loss. By default it is the config's router_aux_loss_coef "
+        "if that has output_router_logits on, and otherwise 0.",
+        ge=0,
     )
     trust_remote_code: bool = setting(False, "Run Python code that comes with the model.")
     guide: str | None = setting(

@@ -40,6 +40,7 @@ def first_record(asked: Config, setup: Setup) -> dict[str, Any]:
         "git_commit": _git_commit(),
         **data_record(setup),
         DEFAULTS_KEY: settled_defaults(asked, setup.config),
+        "router_loss_follows_config": True,
         "plan": None,
         "before": None,  # each source's held-out score at step 0
         "result_step": None,  # at which model/ was written; "model_step" says whose weights it holds

@@ -1,7 +1,7 @@
 """Where a saved run stands, what a resume asks of it, and whether it can go on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from shoestring.config import Config
@@ -119,6 +119,12 @@ def source_at(checkpoint: Checkpoint | None, config: Config, recorded: Mapping[s
     """The checkpoint or, where there is none or this machine does not have it, the base model."""
     if checkpoint is None or not checkpoint.path.is_dir():
         pinned = config.model.model_copy(update={"revision": recorded["model_revision"]})
-        return find_model(config.job.model, pinned, recorded.get("guide_revision"))
-    kept = config.model.model_dump(include={"router_loss", "trust_remote_code"})
-    return find_model(str(checkpoint.path), ModelSettings(**kept))
+        source = find_model(config.job.model, pinned, recorded.get("guide_revision"))
+    else:
+        kept = config.model.model_dump(include={"router_loss", "trust_remote_code"})
+        source = find_model(str(checkpoint.path), ModelSettings(**kept))
+    if recorded.get("router_loss_follows_config") or source.settings.router_loss is not None:
+        return source
+    # A run of version 0.2 applied the balancing loss even where transformers would not, and goes on as it began.
+    weight = getattr(source.config.get_text_config(), "router_aux_loss_coef", None)
+    return replace(source, settings=source.settings.model_copy(update={"router_loss": weight}))

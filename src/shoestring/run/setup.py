@@ -99,7 +99,7 @@ def make_forecast(
     steps: int = 0,
 ) -> Forecast:
     """For steps of `rows` rows. With no `steps`, the model is only evaluated."""
-    precision, compute = choose_numbers(config.numbers, hardware)
+    precision, compute = choose_numbers(config.numbers, hardware, source.config.model_type)
     work = Workload.of(
         source, vocabulary, anatomy, config, precision, team, rows=rows, seq_len=seq_len, packed=packed, steps=steps
     )
