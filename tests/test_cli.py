@@ -78,7 +78,7 @@ def test_flags_override_the_file_and_the_last_flag_wins(llama, tmp_path, capsys)
 
 
 def test_plan_says_when_the_checkpoints_would_not_fit(llama, capsys, monkeypatch):
-    assert command(capsys, "plan", llama)[1] == ""
+    assert command(capsys, "plan", llama)[2] == ""
     usage = shutil.disk_usage(llama)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
     assert "The run folder needs" in command(capsys, "plan", llama)[1]
