@@ -165,3 +165,20 @@ def test_changed_data_can_be_accepted_and_earlier_scores_then_do_not_count(llama
     assert result.finished and result.before.tokens == result.after.tokens
     assert min(saved_steps(run)) > 3
     assert shoestring.resume(run, steps=6).finished
+
+
+@pytest.mark.parametrize("out", ["data/run", "data"])
+def test_a_run_inside_its_data_folder_resumes(llama, tmp_path, out):
+    (tmp_path / "data").mkdir()
+    write_chats(tmp_path / "data" / "chats.jsonl")
+    whole = train(llama, tmp_path / "data", tmp_path / "whole")
+    shoestring.resume(stop_at(1, llama, tmp_path / "data", tmp_path / out))
+    assert_same(tmp_path / out, whole)
+
+
+def test_a_run_folder_may_not_hide_some_of_the_data(llama, tmp_path):
+    (tmp_path / "data" / "more").mkdir(parents=True)
+    write_chats(tmp_path / "data" / "chats.jsonl")
+    write_chats(tmp_path / "data" / "more" / "chats.jsonl", seed=1)
+    with pytest.raises(shoestring.UserError, match="holds some of the data"):
+        train(llama, tmp_path / "data", tmp_path / "data" / "more")

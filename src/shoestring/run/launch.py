@@ -112,7 +112,7 @@ def _set_up_together(config: Config, crew: Crew, saved: SavedRun | None) -> Setu
             source = source_at(saved.checkpoint, config, saved.recorded)
         else:
             source = find_model(config.job.model, config.model)
-        setup = set_up(config, source, hardware, team)
+        setup = set_up(config, source, hardware, team, resuming=saved is not None)
     checks.refuse_disagreement(setup, crew)
     return setup
 

@@ -54,11 +54,21 @@ def survey(config: Config, crew: Crew) -> tuple[Hardware, Team]:
     return replace(own, **least), team
 
 
-def set_up(config: Config, source: Source, hardware: Hardware, team: Team) -> Setup:
+def set_up(config: Config, source: Source, hardware: Hardware, team: Team, resuming: bool = False) -> Setup:
     tokenizer = load_tokenizer(source)
     corpus = prepare(
-        config.job.data, tokenizer, config.data, seed=config.job.seed, context_tokens=source.context_tokens
+        config.job.data,
+        tokenizer,
+        config.data,
+        seed=config.job.seed,
+        context_tokens=source.context_tokens,
+        refuse_copies=not resuming,
     )
+    if not resuming and config.job.out and (hidden := corpus.hidden_by(config.job.out)):
+        raise UserError(
+            f"--out {config.job.out} holds some of the data, such as {hidden}, and a run folder is never read as data. "
+            "Give --out a new folder."
+        )
     vocabulary = needed_vocabulary(source, tokenizer, [part.store for part in corpus.parts])
     anatomy = examine(source)
     batches = corpus.batches(anatomy.packs)
