@@ -3,6 +3,7 @@ import random
 import shutil
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from runs import assert_same, command, train
@@ -201,3 +202,35 @@ def test_blocks_that_cannot_be_compiled_do_not_count_towards_repaying_the_compil
     assert forecast.plan.compiles_blocks
     plan = make_plan(replace(forecast.work, routed=True), forecast.hardware, forecast.placement, "bf16")
     assert not plan.compiles_blocks and not plan.compiles_update
+
+
+def test_a_run_whose_folder_the_disk_cannot_hold_does_not_fit(llama, chats, tmp_path, capsys, free_disk):
+    words = ("plan", llama, chats, "--out", tmp_path / "run")
+    assert command(capsys, *words)[1].endswith("It fits.\n")
+    free_disk(100_000)
+    printed = command(capsys, *words)[1]
+    assert "It fits" not in printed and "The run folder needs" in printed
+    verdict = json.loads(command(capsys, *words, "--json")[1])
+    assert not verdict["fits"] and verdict["run_folder_bytes"] > 100_000
+    status, _, refusal = command(capsys, "train", *words[1:])
+    assert status == 2 and refusal.splitlines()[-1].endswith(verdict["refusal"].removeprefix("This does not fit. "))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the plan must be for a GPU that is not here")
+def test_a_plan_for_another_machine_names_the_disk_that_it_needs(configs, tmp_path, capsys):
+    words = ("plan", configs / "8b", "--gpu-memory", "23GiB", "--host-memory", "28GiB")
+    assert "GiB of disk for the run folder" in command(capsys, *words)[1]
+    assert "This does not fit" in command(capsys, *words, "--out", tmp_path / "run")[1]
+
+
+def test_workers_that_have_yet_to_start_hold_no_ram(llama, chats, tmp_path, capsys, monkeypatch):
+    memory = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory._replace(available=15 * GIB))
+    monkeypatch.setattr(hardware, "container_room_bytes", list)
+    words = ("plan", llama, "--device", "cpu", "--compute", "fp32", "--compile", "off", "--workers", 32)
+    verdict = json.loads(command(capsys, *words, "--json")[1])
+    assert verdict["host_bytes"] > 17 * GIB and not verdict["fits"]
+    printed = command(capsys, *words)[1]
+    assert "It fits" not in printed and "It would fit with --workers" in printed
+    with pytest.raises(shoestring.UserError, match="does not fit: 32 workers"):
+        train(llama, chats, tmp_path / "run", device="cpu", workers=32)

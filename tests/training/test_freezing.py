@@ -9,6 +9,7 @@ from transformers import GPTJConfig
 import shoestring
 from shoestring.planning.speed import DESKTOP_GPU
 from shoestring.planning.timing import step_seconds
+from shoestring.run_folder import RunFolder
 
 WIDE = {"hidden_size": 192, "intermediate_size": 192, "head_dim": 48, "num_hidden_layers": 5}
 
@@ -109,3 +110,26 @@ def test_new_draws_compile_nothing_new(wide, tmp_path, monkeypatch, freeze):
     torch.compiler.reset()
     # The loss and the update for each type of gradient. Whole blocks add one graph that trains and one that is frozen.
     assert len(graphs) in {"random": (2, 3), "blocks": (4, 5)}[freeze]
+
+
+@pytest.mark.parametrize(
+    ("freezing", "compiles"),
+    [({"freeze_names": "*.mlp.*"}, True), ({"freeze": "blocks"}, True), ({"freeze": "random"}, False)],
+)
+def test_frozen_blocks_are_compiled_exactly_if_the_plan_says_so(wide, tmp_path, monkeypatch, freezing, compiles):
+    compiled_blocks = set()
+
+    def noting_blocks(function, **_options):
+        def run(*arguments):
+            if isinstance(arguments[0], torch.nn.Module):
+                compiled_blocks.add(arguments[0])
+            return function(*arguments)
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", noting_blocks)
+    data = write_pairs(tmp_path / "full.jsonl", [("?" * count, "!" * (42 - count)) for count in range(1, 5)])
+    run = train(wide, data, tmp_path / "run", steps=1, compile="on", device="cpu", **freezing)
+    planned = RunFolder(run).recorded()["plan"]["compiles_blocks"]
+    assert len(compiled_blocks) == (WIDE["num_hidden_layers"] if planned else 0)
+    assert planned == compiles
