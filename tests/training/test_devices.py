@@ -18,7 +18,7 @@ import torch
 from runs import ON_GPU, adamw, assert_matches, column, examples_by_step, train
 from tiny import save_tiny_model
 from torch.nn.attention.flex_attention import flex_attention
-from transformers import Gemma2Config, Gemma3TextConfig, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, Gemma2Config, Gemma3TextConfig, Qwen3Config
 from transformers.integrations import flex_attention as transformers_flex
 
 import shoestring
@@ -165,6 +165,13 @@ def test_repeated_keys_and_values_learn_the_same(chats, tmp_path, monkeypatch, f
     monkeypatch.setattr(setup, "make_plan", plan_as_for_a_t4)
     assert_matches(train(model, chats, tmp_path / "run"), expected)
     assert heads == {(4, 4)}
+
+
+def test_a_model_with_sparse_attention_keeps_its_own_function():
+    config = AutoConfig.for_model("deepseek_v32", num_hidden_layers=1)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    assert not attention.can_split_documents(model) and not attention.can_flex(model)
 
 
 def test_compact_weights_learn_under_fp16_as_under_fp32(llama, chats, tmp_path):

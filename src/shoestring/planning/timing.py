@@ -108,17 +108,20 @@ def _traffic(work: Workload, plan: Plan, weights: int, states: int, inputs: int,
         # Likewise the embedding and the first block are still there when the next wave starts.
         forward_in -= (waves - 1) * sum(unit_bytes[lowest:2])
 
-    updated_weights = 0.0
+    updated_weights = []
+    parked_gradients = []
     for count_bytes, unit in zip(unit_bytes, work.units, strict=True):
-        updated_weights += count_bytes * work.active_share * unit.trained / max(1, unit.parameters)
-    if work.rule.clip_by == "model" or work.team.stages > 1:  # the update is then a pass of its own
-        backward_in += updated_weights
+        trained = unit.trained * work.active_share
+        updated_weights.append(count_bytes * trained / max(1, unit.parameters))
+        parked_gradients.append(4 * trained / shards if gradients else 0)
+    if work.rule.clip_by == "model" or work.team.stages > 1:
+        # The update is then a pass of its own. It starts with the two units that backward has left on the device.
+        backward_in += sum(updated_weights[lowest + 2 :]) + sum(parked_gradients[lowest + 2 :])
+    out = sum(updated_weights) + sum(parked_gradients)
 
-    # These go out once and come back once.
+    # State and inputs go out once and come back once.
     round_trip = sum(work.spread_state_bytes(states)) * work.active_share / shards
-    if gradients:
-        round_trip += 4 * sum(unit.trained for unit in work.units) * work.active_share / shards
     hidden_dtype = plan.working_dtype(STORED_DTYPES[plan.precision])
     traced_inputs = max(0, min(inputs, work.blocks) - max(0, lowest - 1))
     round_trip += traced_inputs * work.rows * plan.seq_len * work.width * hidden_dtype.itemsize
-    return Traffic(forward_in, backward_in + round_trip, updated_weights + round_trip)
+    return Traffic(forward_in, backward_in + round_trip, out + round_trip)

@@ -10,7 +10,7 @@ from shoestring.run import cadence
 from shoestring.run.setup import Setup
 from shoestring.terminal import size
 
-_DESCRIPTION_BYTES = 32 * 2**20  # the tokenizer and the configs
+_DESCRIPTION_BYTES = 64 * 2**20  # the tokenizer's files and the configs
 
 
 def run_folder_bytes(forecast: Forecast, config: Config, checkpoints: int, leads: bool = True) -> int:
