@@ -168,7 +168,8 @@ def test_repeated_keys_and_values_learn_the_same(chats, tmp_path, monkeypatch, f
 
 
 def test_a_model_with_sparse_attention_keeps_its_own_function():
-    config = AutoConfig.for_model("deepseek_v32", num_hidden_layers=1)
+    pytest.importorskip("transformers.models.minimax_m3_vl")
+    config = AutoConfig.for_model("minimax_m3_vl_text", num_hidden_layers=1, layer_types=["indexed_attention"])
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     assert not attention.can_split_documents(model) and not attention.can_flex(model)

@@ -110,8 +110,8 @@ def _name(model: PreTrainedModel) -> str:
 def _takes_any_attention(model: PreTrainedModel) -> bool:
     """Whether the model computes the same under an attention function other than its own.
 
-    Dropout would draw other masks. And a sparse model, such as DeepSeek-V3.2, turns its indexer's choice of keys into
-    a mask only for transformers' own functions, so under ours it would attend to every key.
+    Dropout would draw other masks. And a sparse model may mask for transformers' own functions only: under any other,
+    MiniMax-M3 passes no mask, and expects the function to apply its indexer's choice of keys.
     """
     has_indexer = any(name.endswith("indexer") for name, _ in model.named_modules())
     return takes_ready_masks(model) and not dropout_rate(model) and not has_indexer

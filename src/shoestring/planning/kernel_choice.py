@@ -59,17 +59,18 @@ def kernel_options(work: Workload, plan: Plan, backend: Backend) -> list[Plan]:
         compiles_update=False,
     )
     options = [plain]
-    if work.rule is None or not backend.has_compiler:
+    can_compile = backend.has_compiler and (backend.compiles_bf16 or plan.compute != "bf16")
+    if work.rule is None or not can_compile:
         return options
 
+    # The update reads the weights as they are stored, where the blocks read a working copy.
     if backend.compiles_bf16 or plan.precision == "exact":
         options.append(replace(plain, compiles_update=True))
 
     # Routers are watched through hooks, and experts take shapes that follow the data: neither compiles.
     if not plan.splits or work.routed or by_document:
         return options
-    can_compile_type = backend.compiles_bf16 or plan.compute != "bf16"
-    most = replace(options[-1], compiles_blocks=can_compile_type and _has_few_frozen_patterns(work))
+    most = replace(options[-1], compiles_blocks=_has_few_frozen_patterns(work))
     if backend.has_flex_attention and work.can_flex and (work.packed or work.builds_scores):
         tile = _flex_tile(getattr(work, "head_size", 128), DTYPES[plan.compute].itemsize, backend.shared_memory_bytes)
         if tile is not None:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from shoestring.config import Config
-from shoestring.device import prefer_expandable_segments, restoring_allocator_limit
+from shoestring.device import has_nccl, prefer_expandable_segments, restoring_allocator_limit
 from shoestring.errors import UserError
 from shoestring.parallel.crew import Crew
 from shoestring.parallel.seat import under_torchrun
@@ -21,12 +21,14 @@ from shoestring.run.result import Result
 from shoestring.run.resuming import with_changes
 from shoestring.run.stopping import stop_requests
 from shoestring.run_folder import RunFolder
-from shoestring.terminal import size
+from shoestring.terminal import note, size
 
 
 @restoring_allocator_limit()
 def train(config: Config) -> Result:
     if _runs_alone(config):
+        if visible_gpus(config) > 1 and not has_nccl():
+            note("Only the first GPU is used, since this build of torch has no NCCL to join them.")
         return launch.start(config, Crew())
     folder = RunFolder.to_create(config)
     if not under_torchrun():  # there, it is for the first machine to say
