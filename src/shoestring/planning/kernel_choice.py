@@ -72,7 +72,7 @@ def kernel_options(work: Workload, plan: Plan, backend: Backend) -> list[Plan]:
         return options
     most = replace(options[-1], compiles_blocks=_has_few_frozen_patterns(work))
     if backend.has_flex_attention and work.can_flex and (work.packed or work.builds_scores):
-        tile = _flex_tile(getattr(work, "head_size", 128), DTYPES[plan.compute].itemsize, backend.shared_memory_bytes)
+        tile = _flex_tile(work.head_size, DTYPES[plan.compute].itemsize, backend.shared_memory_bytes)
         if tile is not None:
             most = replace(most, attention="flex", flex_tile=tile, repeats_kv=False)
     if most != options[-1]:
