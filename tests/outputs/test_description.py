@@ -7,9 +7,9 @@ import pytest
 import runs
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import CHATML, SPECIAL, VOCABULARY, save_tiny_model, tiny_tokenizer
+from tiny import CHATML, SPECIAL, VOCABULARY, save_tiny_model, tiny_config, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 import shoestring
 
@@ -159,6 +159,14 @@ def test_new_tokens_a_new_template_and_its_stop_token_reach_every_file(published
     assert AutoTokenizer.from_pretrained(result).chat_template == template
 
 
+def test_a_local_path_in_the_files_of_the_base_is_not_passed_on(tmp_path):
+    base = save_tiny_model(tmp_path / "base")
+    change_json(base / "config.json", _name_or_path="/home/ada/private")
+    change_json(base / "tokenizer_config.json", special_tokens_map_file="C:\\Users\\ada\\private.json")
+    result = shoestring.export(base, tmp_path / "export").folder
+    assert [path.name for path in result.glob("*.json") if "private" in path.read_text()] == []
+
+
 def test_several_named_templates_are_all_kept(tmp_path):
     templates = {"default": CHATML, "tool_use": "Tools. " + CHATML}
     base = save_tiny_model(tmp_path / "base", chat_template=templates)
@@ -241,3 +249,33 @@ def test_tensors_that_transformers_does_not_build_are_carried_through_a_resume(p
     result = shoestring.export(run, tmp_path / "export").folder
     file = read_json(result / "model.safetensors.index.json")["weight_map"]["mtp.fc.weight"]
     assert torch.equal(load_file(result / file)["mtp.fc.weight"], extra["mtp.fc.weight"])
+
+
+def test_an_image_text_model_is_tuned_exported_and_chats(pairs, tmp_path):
+    tower = {"model_type": "pixtral", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    tower |= {"num_attention_heads": 2, "head_dim": 8, "image_size": 8, "patch_size": 4}
+    config = AutoConfig.for_model("mistral3", text_config=tiny_config("mistral").to_dict(), vision_config=tower)
+    base = tmp_path / "base"
+    AutoModelForImageTextToText.from_config(config).save_pretrained(base)
+    tiny_tokenizer(chat_template=None).save_pretrained(base)
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))  # only its processor has one
+    (base / "preprocessor_config.json").write_text('{"do_resize": true}')
+    run = shoestring.train(base, pairs, out=tmp_path / "run", add_tokens=["<new>"], keep=0, **QUICK).run
+    result = shoestring.export(run, tmp_path / "export").folder
+
+    model, tokenizer = AutoModelForImageTextToText.from_pretrained(result), AutoTokenizer.from_pretrained(result)
+    expected = read_json(base / "config.json")
+    expected["text_config"]["vocab_size"] = len(model.get_input_embeddings().weight)
+    assert read_json(result / "config.json") == expected
+    assert (result / "preprocessor_config.json").read_text() == '{"do_resize": true}'
+    assert load_file(result / "model.safetensors").keys() == load_file(base / "model.safetensors").keys()
+    assert tokenizer.chat_template == CHATML
+    assert "AutoModelForImageTextToText" in (result / "README.md").read_text()
+
+    turns = [{"role": "user", "content": "Tea?"}]
+    prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    padding_rows = list(range(len(tokenizer), expected["text_config"]["vocab_size"]))
+    written = model.generate(**prompt, max_new_tokens=4, suppress_tokens=padding_rows)[
+        0, prompt["input_ids"].shape[1] :
+    ]
+    assert shoestring.chat(result, ["Tea?"], max_tokens=4, temperature=0, echo=False) == [tokenizer.decode(written)]

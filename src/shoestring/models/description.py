@@ -117,6 +117,9 @@ def describe(
         _amend_stop_tokens(files, model)
         if source.settings.tokenizer:
             _amend_token_ids(files, tokenizer)
+        for name in list(files):
+            if name.endswith("config.json"):
+                write_json(files, name, _without_local_paths(read_json(files, name)))
         return Description(files, training.licence if training else home.licence())
 
 
@@ -215,8 +218,6 @@ def _amend_config(
             section[key] = str(dtype).removeprefix("torch.")
         for key in QUANTIZATION_KEYS:  # the weights were widened as they loaded
             section.pop(key, None)
-        if PureWindowsPath(section.get("_name_or_path") or "").anchor:  # which also knows a POSIX root
-            section["_name_or_path"] = ""  # a local path is nobody else's business
         if was_resaved:
             version_4.add_config_keys(section)
     write_json(files, "config.json", config)
@@ -267,6 +268,20 @@ def _amend_stop_tokens(files: FileContents, model: PreTrainedModel) -> None:
     if settings.get("_from_model_config"):  # which lets transformers 4 put config.json's settings in their place
         settings["_from_model_config"] = False
     write_json(files, "generation_config.json", settings)
+
+
+def _without_local_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """Older releases of transformers recorded where a model was loaded from, which is nobody else's business."""
+    kept = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            kept[key] = _without_local_paths(value)
+            continue
+        names_a_file = key.endswith(("name_or_path", "_file")) and isinstance(value, str)
+        # A Windows path has an anchor if it starts at a root in either system's spelling.
+        if not (names_a_file and PureWindowsPath(value).anchor):
+            kept[key] = value
+    return kept
 
 
 def token_list(token_ids: int | Sequence[int] | None) -> list[int]:
