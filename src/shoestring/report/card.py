@@ -24,7 +24,7 @@ def model_card(
     task = "image-text-to-text" if auto_class(model.config) is AutoModelForImageTextToText else "text-generation"
     header = {**description.licence, "library_name": "transformers", "pipeline_tag": task, "tags": ["shoestring"]}
     is_chat = bool(tokenizer.chat_template)
-    facts = {
+    facts: dict[str, Any] = {
         "Architecture": f"{model.config.model_type}, {model.num_parameters():,} parameters",
         "Weights": str(dtype).removeprefix("torch."),
         "Prompts": "conversations, through the tokenizer's chat template" if is_chat else "text to continue",

@@ -128,7 +128,7 @@ def _perplexity_headlines(history: History) -> Iterator[tuple[str, str]]:
     """The first is before and after. "After" is for the weights in model/, which need not be the last."""
     by_step = dict(history.points("perplexity").tolist())
     first_step, last_step = min(by_step), max(by_step)
-    model_step = dict(history.points("model_step").tolist()).get(history.step)
+    model_step = dict(history.points("model_step").tolist()).get(history.step, last_step)
     shown_step = model_step if model_step in by_step else last_step
     before_and_after = [figure(by_step[step]) for step in sorted({first_step, shown_step})]
     if shown_step == last_step:
