@@ -13,6 +13,7 @@ docs/models.md. The exit status is 1 if any type crashed or learned something el
 """
 
 import argparse
+import copy
 import json
 import multiprocessing
 import os
@@ -74,7 +75,21 @@ SETTINGS = {
 DOCUMENT_TOKENS = (4, 17, 9, 6, 21, 11)
 
 # The defaults of these types make no working model, so they get the settings that their checkpoints have.
-CHANGES = {}
+EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+IMAGE_TOKENS = {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 1}}
+COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}}
+CHANGES = {
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+    "chameleon": IMAGE_TOKENS,
+    "cohere_compass": {"text_config": COMPASS},
+    "cohere_compass_text": COMPASS,
+    "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 2048}},
+    "deepseek_ocr2": {"text_config": EXPERTS | {"mlp_layer_types": ["dense"] + ["sparse"] * 31}},
+    "deepseek_v2": EXPERTS,
+    "diffusion_gemma": {"text_config": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 704}},
+    "dots1": EXPERTS,
+    "emu3": IMAGE_TOKENS,
+}
 
 
 class NoCheckpoint(Exception):
@@ -83,6 +98,10 @@ class NoCheckpoint(Exception):
 
 def auto_class(model_type):
     return AutoModelForImageTextToText if model_type in IMAGE_TEXT_TYPES else AutoModelForCausalLM
+
+
+def default_config(model_type):
+    return AutoConfig.for_model(model_type, **copy.deepcopy(CHANGES.get(model_type, {})))
 
 
 def simplify(config):
@@ -142,7 +161,7 @@ def save_checkpoint(model_type, folder):
     build, errors = auto_class(model_type), []
     # In some types other settings refer to layers by number, so those keep their depth.
     for prepare in (simplify, without_randomness):
-        config = AutoConfig.for_model(model_type, **CHANGES.get(model_type, {}))
+        config = default_config(model_type)
         prepare(config)
         for narrow in shrunken(config):
             try:
@@ -160,6 +179,7 @@ def save_checkpoint(model_type, folder):
                 model.save_pretrained(folder)
                 return config, load(model_type, folder)
             except Exception as error:
+                traceback.print_exc()
                 errors.append(error)
     raise NoCheckpoint(describe(errors[0])) from errors[0]
 
@@ -235,9 +255,9 @@ def check(model_type, folder):
     base, wide, data, run = folder / "base", folder / model_type, folder / "documents.jsonl", folder / "run"
     model, missing = None, None
     try:
-        config = AutoConfig.for_model(model_type, **CHANGES.get(model_type, {}))
+        config = default_config(model_type)
     except Exception as error:
-        return "has no default config", describe(error)
+        return "not tried, since it has no default config", describe(error)
     try:
         config, model = save_checkpoint(model_type, base)
     except NoCheckpoint as error:
@@ -247,9 +267,9 @@ def check(model_type, folder):
     try:
         forecast = shoestring.plan(wide, gpu_memory="80GiB", host_memory="4000GiB")
     except shoestring.UserError as error:
-        return "refused", str(error).replace(f"{folder}{os.sep}", "")
+        return refusal_kind(str(error), missing), str(error).replace(f"{folder}{os.sep}", "")
     if missing:
-        return "has no tiny checkpoint", str(missing)
+        return "planned but not trained, since no narrow copy runs", str(missing)
 
     # Beside a config, transformers would rebuild the tokenizer as that family's own.
     tokenizer = folder / "tokenizer"
@@ -263,6 +283,16 @@ def check(model_type, folder):
         return "wrong", difference
     anatomy = forecast.work.anatomy
     return f"{'block by block' if anatomy.splits else 'whole'}, {'packed' if anatomy.packs else 'unpacked'}", ""
+
+
+def refusal_kind(message, missing):
+    if "later tokens" in message:
+        return "refused, since it sees later tokens"
+    if "encoder-decoder" in message:
+        return "refused, as an encoder-decoder"
+    if "Cannot load" in message and missing:
+        return "not tried, since its default config builds no model here"
+    return "refused for another reason"
 
 
 def describe(error):

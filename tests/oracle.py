@@ -4,11 +4,13 @@ import re
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    has_tower = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    auto_class = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
 def summed_loss(model, example):

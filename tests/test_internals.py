@@ -69,17 +69,6 @@ def test_a_mixtures_experts_get_their_published_names():
     assert "model.layers.0.block_sparse_moe.experts.3.w1.weight" in names
 
 
-def test_a_models_own_code_is_saved(tmp_path):
-    (tmp_path / "own_code.py").write_text("class Own:\n    _auto_class = 'AutoModelForCausalLM'\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(tmp_path)
-        model, config = __import__("own_code").Own(), tiny_config()
-        (tmp_path / "out").mkdir()
-        internals.save_own_code(model, tmp_path / "out", config)
-    assert (tmp_path / "out" / "own_code.py").exists()
-    assert config.auto_map == {"AutoModelForCausalLM": "own_code.Own"}
-
-
 def test_a_model_says_how_it_takes_a_cache_and_what_stays_in_fp32():
     model = from_config(tiny_config())
     assert internals.cache_argument() in inspect.signature(model.forward).parameters

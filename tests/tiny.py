@@ -1,8 +1,10 @@
 """Tiny random models and a tokenizer built on the spot, so that no test downloads anything."""
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 SPECIAL = ["<eos>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(SPECIAL)
@@ -71,7 +73,45 @@ FAMILIES = {
         # With the usual 0.02 its gradients move by 1e-5 when the oracle merely sums its examples in another order.
         "initializer_range": 0.1,
     },
+    "gpt_oss": _LLAMA | _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    # These four are published with a vision tower, and the sizes here are their text model's.
+    "mistral3": _LLAMA | {"model_type": "mistral", "head_dim": 8},
+    "qwen3_5": _LLAMA
+    | {
+        "head_dim": 32,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    },
+    # As in the dense models, the global layers have wider heads and fewer keys, which also serve as values.
+    "gemma4": _LLAMA
+    | _WINDOW
+    | {
+        "global_head_dim": 16,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "pad_token_id": 0,
+    },
+    "llama4": _LLAMA | {"head_dim": 8, "intermediate_size_mlp": 64, "num_local_experts": 4, "no_rope_layers": [1, 0]},
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_IMAGES = {"image_size": 16, "patch_size": 4}
+_QWEN_VISION = {"hidden_size": 16, "intermediate_size": 32, "depth": 1, "num_heads": 2, "patch_size": 4}
+TOWERS = {
+    "mistral3": _VISION | _IMAGES | {"model_type": "pixtral", "head_dim": 8},
+    "qwen3_5": _QWEN_VISION | {"out_hidden_size": 32, "num_position_embeddings": 16},
+    "gemma4": _VISION | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 4, "position_embedding_size": 16},
+    "llama4": _VISION | _IMAGES | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    "qwen3_vl": _QWEN_VISION | {"out_hidden_size": 32, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]},
+    "qwen2_5_vl": _QWEN_VISION | {"out_hidden_size": 32, "fullatt_block_indexes": [0]},
+}
+# These are too like the ones above to join every test.
+_THREE_AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+_RELATIVES = {"qwen3_vl": _LLAMA | _THREE_AXES | {"head_dim": 8}, "qwen2_5_vl": _LLAMA | _THREE_AXES}
 
 
 def tiny_tokenizer(chat_template=CHATML):
@@ -86,13 +126,17 @@ def tiny_tokenizer(chat_template=CHATML):
 
 def tiny_config(family="llama", **changes):
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": 0, "pad_token_id": None}
-    return AutoConfig.for_model(family, **tokens | FAMILIES[family] | changes)
+    sizes = copy.deepcopy(tokens | (FAMILIES | _RELATIVES)[family] | changes)
+    if family in TOWERS:
+        return AutoConfig.for_model(family, text_config=sizes, vision_config=dict(TOWERS[family]))
+    return AutoConfig.for_model(family, **sizes)
 
 
 def save_tiny_model(folder, family="llama", edit=None, chat_template=CHATML, **changes):
     """Write a random model and the byte tokenizer to `folder`. `edit` may alter the model first."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(tiny_config(family, **changes))
+    auto_class = AutoModelForImageTextToText if family in TOWERS else AutoModelForCausalLM
+    model = auto_class.from_config(tiny_config(family, **changes))
     if edit:
         with torch.no_grad():
             edit(model)

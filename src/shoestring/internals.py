@@ -3,7 +3,6 @@
 Imports are made where they are needed, so that such a change breaks one feature and not every command.
 """
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,13 +59,6 @@ def revert_weight_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Ten
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
-
-
-def save_own_code(model: Any, folder: Path, config: Any) -> None:
-    """Of a model that was loaded with `trust_remote_code`, as `save_pretrained` does."""
-    from transformers.dynamic_module_utils import custom_object_save
-
-    custom_object_save(model, folder, config)
 
 
 def cache_argument() -> str:

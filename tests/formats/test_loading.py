@@ -9,8 +9,8 @@ import pytest
 import runs
 import torch
 from safetensors.torch import load_file
-from tiny import FAMILIES, save_tiny_model, tiny_config
-from transformers import AutoModelForCausalLM, LlamaPreTrainedModel, initialization
+from tiny import FAMILIES, TOWERS, save_tiny_model, tiny_config
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, LlamaPreTrainedModel, initialization
 
 import shoestring
 from shoestring import UserError
@@ -30,7 +30,8 @@ def loaded(folder, dtype=torch.float32, **settings):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_block_stays_on_the_disk_and_reads_as_transformers_loads_it(family, tmp_path):
-    expected = AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path, family), dtype=torch.bfloat16)
+    auto_class = AutoModelForImageTextToText if family in TOWERS else AutoModelForCausalLM
+    expected = auto_class.from_pretrained(save_tiny_model(tmp_path, family), dtype=torch.bfloat16)
     tensors, unread = loaded(tmp_path, torch.bfloat16)
     torch.testing.assert_close(tensors, dict(expected.state_dict()), rtol=0, atol=0)
     assert unread >= {name for name, _ in expected.named_parameters() if ".0." in name or ".1." in name}

@@ -8,11 +8,11 @@ import pytest
 import torch
 from runs import adamw, assert_matches, assert_same, column, examples_by_step, train, weights
 from safetensors.torch import load_file
-from tiny import VOCABULARY, save_tiny_model, tiny_config, tiny_tokenizer
+from tiny import TOWERS, VOCABULARY, save_tiny_model, tiny_config, tiny_tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 import shoestring
-from shoestring.models import save
+from shoestring.models import probe, save
 
 
 def test_a_config_alone_trains_from_random_weights(llama, chats, tmp_path):
@@ -100,6 +100,47 @@ def test_a_vision_tower_is_kept_but_not_trained(chats, tmp_path):
     assert shoestring.plan(model).plan.splits
     assert_matches(run, oracle.train(model, examples_by_step(model, chats), adamw, clip_by="model"))
     assert weights(run).keys() == load_file(model / "model.safetensors").keys()
+
+
+@pytest.mark.parametrize("family", TOWERS)
+def test_a_multimodal_checkpoint_trains_its_text_model_and_keeps_its_tower(chats, tmp_path, family):
+    model = save_tiny_model(tmp_path / "model", family)
+    run = train(model, chats, tmp_path / "run", offload="host", weight_decay=0.1, steps=2)
+    steps = examples_by_step(model, chats)[:2]
+    assert_matches(run, oracle.train(model, steps, lambda model: adamw(model, weight_decay=0.1)))
+
+    base, result = load_file(model / "model.safetensors"), weights(run)
+    assert result.keys() == base.keys()
+    tower = [name for name in base if "vision" in name or "visual" in name]
+    assert tower and all(torch.equal(result[name], base[name]) for name in tower)
+
+
+def test_an_encoder_that_cannot_be_narrowed_is_still_refused(chats, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+    AutoConfig.for_model("bert", vocab_size=VOCABULARY, **sizes).save_pretrained(tmp_path / "bert")
+    tiny_tokenizer().save_pretrained(tmp_path / "bert")
+    monkeypatch.setattr(probe, "_MOST_PARAMETERS", 10)
+    with pytest.raises(shoestring.UserError, match="later tokens"):
+        train(tmp_path / "bert", chats, tmp_path / "run", from_scratch=True)
+
+
+def test_a_model_that_cannot_be_narrowed_trains_whole_and_says_why(llama, chats, tmp_path, monkeypatch, capsys):
+    def fail(_config):
+        raise RuntimeError("7 heads do not divide 32")
+
+    monkeypatch.setattr(probe, "from_config", fail)
+    run = train(llama, chats, tmp_path / "run")
+    assert "RuntimeError: 7 heads do not divide 32" in capsys.readouterr().err
+    assert_matches(run, oracle.train(llama, examples_by_step(llama, chats), adamw))
+
+
+@pytest.mark.parametrize(("family", "reason"), [("bart", "an encoder-decoder"), ("blip-2", "not run on text alone")])
+def test_what_cannot_learn_from_text_is_refused_from_its_config(tmp_path, family, reason):
+    parts = ("text_config", "vision_config", "qformer_config")
+    shallow = {part: {"num_hidden_layers": 1} for part in parts} if family == "blip-2" else {}
+    AutoConfig.for_model(family, **shallow).save_pretrained(tmp_path)
+    with pytest.raises(shoestring.UserError, match=reason):
+        shoestring.plan(tmp_path)
 
 
 def test_the_router_loss_can_be_turned_off(chats, tmp_path):

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shoestring.models.layout import Anatomy, block_modules
-from shoestring.models.shrink import chosen_experts
+from shoestring.models.shrink import chosen_experts, largest_size
 
 _USUAL_CHUNK_TOKENS = 64  # The delta rules fix theirs in the code.
 
 
 def hidden_width(model: PreTrainedModel) -> int:
-    stated = getattr(model.config.get_text_config(), "hidden_size", None)
+    stated = largest_size(model.config.get_text_config(), "hidden_size")
     return stated or model.get_input_embeddings().weight.shape[1]
 
 

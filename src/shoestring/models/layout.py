@@ -18,6 +18,7 @@ class Anatomy:
     tuple_length: int = 0  # of a block's result; 0 where it is a bare tensor
     splits: bool = False  # block by block gives the model's own gradients
     packs: bool = False  # documents that share a row cannot see each other
+    takes_ready_masks: bool = True  # the head can be reached with a mask that is already made
     is_causal: bool = False  # False until a narrow copy has shown it; the real model is then asked before it trains
     # What a block keeps for backward, for each value that enters or leaves one of its matrices.
     saved_bytes_fp32: float = 8.0

@@ -89,7 +89,7 @@ def _without_a_copy(source: Source, real: PreTrainedModel, failures: list[Except
     """A model that could not be narrowed may still train, but not one that misses an input such as an image."""
     for error in failures:
         if _misses_an_input(error):
-            raise UserError(f"{source.name} does not run on text alone ({_brief(error)}). Name a causal model.")
+            raise UserError(f"{source.name} does not run on text alone ({_brief(error)}).")
     note(f"{source.name} runs whole and unpacked, since no narrow copy of it could be tried ({_brief(failures[0])}).")
     return _unexamined(real)
 
@@ -107,12 +107,17 @@ def _brief(error: Exception) -> str:
 
 
 def _unexamined(model: PreTrainedModel) -> Anatomy:
-    """What is safe for any model: whole, and one document a row."""
+    """Returns what is safe for any model: it runs whole, with one document a row."""
     path = find_blocks(model)
-    everything, tokens, head, *blocks = weight_names(
+    everything, tokens, logits, *blocks = weight_names(
         model, model, model.get_input_embeddings(), model.get_output_embeddings(), *block_modules(model, path)
     )
-    return Anatomy(path, frozenset(everything).difference(head, *blocks).union(tokens), frozenset(head))
+    in_blocks = {name for block in blocks for name in block}
+    # Modules are listed in the order in which they run, as a rule, so the last norm comes after the last block.
+    last = max((index for index, name in enumerate(everything) if name in in_blocks), default=len(everything))
+    head = frozenset(everything[last + 1 :]).difference(tokens).union(logits)
+    entry = frozenset(everything).difference(head, in_blocks).union(tokens)
+    return Anatomy(path, entry, head)
 
 
 def _examine(source: Source, model: PreTrainedModel, ids: Tensor) -> Anatomy:
@@ -124,12 +129,17 @@ def _examine(source: Source, model: PreTrainedModel, ids: Tensor) -> Anatomy:
     except Exception as error:
         raise UserError(f"{name} cannot be trained: a narrow copy of it fails ({_brief(error)}).") from error
 
-    split, failure = replace(whole, splits=True), None
-    try:
-        if whole.blocks and _agree(_staged_gradients(Stack(model, split, router_loss), ids), expected):
-            return split
-    except Exception as error:  # Stand-ins that the model does not expect can fail in any way.
-        failure = error
+    failure = None
+    for takes_ready_masks in (True, False) if whole.blocks else ():
+        split = replace(whole, splits=True, takes_ready_masks=takes_ready_masks)
+        try:
+            if _agree(_staged_gradients(Stack(model, split, router_loss), ids), expected):
+                return split
+        except Exception as error:  # Stand-ins that the model does not expect can fail in any way.
+            failure = error
+        else:
+            failure = None
+            break
 
     try:
         agrees = _agree(_staged_gradients(Stack(model, whole, router_loss), ids), expected)

@@ -17,6 +17,7 @@ VOCABULARY = 128
 FIRST_PLAIN_TOKEN = 2  # Special tokens move below this.
 WINDOW_TOKENS = 6  # Windows shrink to this, so that a short row outgrows them.
 
+_VOCABULARY = re.compile(r"vocab_size|_vocab$|codebook_size")
 _TOKEN_ID = re.compile(r"token_(ids?|index)$|^(pad|bos|eos|unk|mask)_index$")
 _HEAD_WIDTH = re.compile(r"head_?dim|head_size|rotary_dim|kv_channels|d_head|d_kv")
 _HEAD_COUNT = re.compile(r"heads?(_kv|_per_layer)?$|(^|_)(n_?|o_)groups$")
@@ -26,6 +27,7 @@ _WIDTH = re.compile(
     r"|latent_size|projection_dim|output_dim|^dim$|^width$"
 )
 _WINDOW = re.compile(r"^(sliding_window(_size)?|(attention_)?window_size|attention_chunk_size)$")
+_CHANNELS = re.compile(r"^(base|latent)_channels$")
 _CHUNK = re.compile(r"^(mamba_)?chunk_size$")
 _STATE = re.compile(r"state_size$|d_state$")
 _EXPERT_COUNT = re.compile(r"^(moe_)?(n|num)_(local_|routed_)?experts$")
@@ -36,6 +38,7 @@ _SCAN_HEADS = (("mamba_n_heads", "mamba_d_head"), ("n_mamba_heads", "mamba_headd
 
 _MOST_HEADS = 4
 _SMALL_STATE = 8
+_FEWEST_CHANNELS = 32  # Image tokenizers normalise their channels in this many groups.
 _ALIGNMENT = 8  # Grouped matrix products need rows of whole 16-byte words.
 
 
@@ -75,9 +78,19 @@ def shrunken(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
         yield narrow
 
 
+def largest_size(config: PreTrainedConfig, name: str) -> int | None:
+    """Returns a size, or its largest over the layers. A config refuses to give out one that varies by layer."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    sizes = []
+    for layer in layers:
+        value = getattr(layer, name, None)
+        sizes += value if isinstance(value, list | tuple) else [value]
+    return max((size for size in sizes if type(size) is int and size > 0), default=None)
+
+
 def chosen_experts(config: PreTrainedConfig) -> int | None:
     """Returns how many experts a token is sent to, under whichever name the config has for that."""
-    counts = [_largest(config, name) or 0 for name in vars(config) if _CHOSEN_EXPERTS.search(name)]
+    counts = [largest_size(config, name) or 0 for name in vars(config) if _CHOSEN_EXPERTS.search(name)]
     return max(counts, default=0) or None
 
 
@@ -99,13 +112,13 @@ def _shrink(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -> 
 
 def _scale_of(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -> _Scale:
     """A config with no width of its own follows the one around it or, if it is the outermost, its text model."""
-    width = _largest(config, "hidden_size")
+    width = largest_size(config, "hidden_size")
     if width is None:
         if outer is not None:
             return outer
         config = config.get_text_config()
-        width = _largest(config, "hidden_size") or 1
-    heads = _largest(config, "num_attention_heads") or _largest(config, "num_heads") or max(1, width // 64)
+        width = largest_size(config, "hidden_size") or 1
+    heads = largest_size(config, "num_attention_heads") or largest_size(config, "num_heads") or max(1, width // 64)
 
     head_share = min(1, target.heads / heads) if target.heads else 1
     # Halving keeps the sums and ratios that hold between the parts of a head.
@@ -114,14 +127,6 @@ def _scale_of(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -
     chosen = chosen_experts(config)
     experts = max(4, 2 * chosen) if chosen and target.fewer_experts else None
     return _Scale(head_share, 0.5 ** max(0, halvings), experts)
-
-
-def _largest(config: PreTrainedConfig, name: str) -> int | None:
-    """Reads a size as it is stored, since a config refuses to give out one that varies by layer."""
-    value = vars(config).get(config.attribute_map.get(name, name))
-    if isinstance(value, list | tuple) and value:
-        value = max(value)
-    return value if type(value) is int and value > 0 else None
 
 
 def _resized(name: str, value: Any, scale: _Scale) -> Any:
@@ -140,7 +145,7 @@ def _resized(name: str, value: Any, scale: _Scale) -> Any:
 
 def _size(name: str, value: int, scale: _Scale) -> int:
     share = scale.heads * scale.head_width
-    if "vocab_size" in name:
+    if _VOCABULARY.search(name):
         return VOCABULARY
     if _TOKEN_ID.search(name):
         return FIRST_PLAIN_TOKEN - 1
@@ -155,6 +160,8 @@ def _size(name: str, value: int, scale: _Scale) -> int:
         return value if share == 1 else _rounded(value * share, _ALIGNMENT)
     if _WINDOW.search(name):
         return min(value, WINDOW_TOKENS)
+    if _CHANNELS.search(name):
+        return min(value, _FEWEST_CHANNELS)
     if _CHUNK.search(name) or _STATE.search(name):
         return min(value, _SMALL_STATE)
     if scale.experts:

@@ -77,7 +77,7 @@ class Stack:
         self.blocks = Blocks(block_modules(model, anatomy.blocks) if anatomy.splits else [], anatomy.tuple_length)
         self._token_table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._is_causal = anatomy.is_causal
-        self._takes_ready_masks = takes_ready_masks(model)
+        self._takes_ready_masks = anatomy.takes_ready_masks and takes_ready_masks(model)
         if isinstance(self._token_table, nn.Embedding) and anatomy.splits:
             # Only the rows that were read: no second table, and frequent tokens are not summed in bf16.
             self._token_table.sparse = True

@@ -18,7 +18,7 @@ from shoestring.models.deferring import is_in_a_block
 from shoestring.models.layout import Anatomy, block_modules, lay_out, token_shares
 from shoestring.models.load import streams
 from shoestring.models.routing import Routing
-from shoestring.models.shrink import chosen_experts
+from shoestring.models.shrink import chosen_experts, largest_size
 from shoestring.models.source import Source
 from shoestring.optim.freezing import Freezer
 from shoestring.optim.rule import Rule, state_bytes
@@ -114,7 +114,7 @@ class Workload:
             block_scans=tuple(len(scan_layers(block)) for block in blocks),
             compiled_widths=max(compiled_widths(block, width) for block in blocks),
             width=width,
-            heads=getattr(text, "num_attention_heads", None) or 0,
+            heads=largest_size(text, "num_attention_heads") or 0,
             head_size=attention.widest_head(model),
             vocabulary=len(model.get_output_embeddings().weight),
             builds_scores=attention.builds_scores(model),
