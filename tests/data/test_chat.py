@@ -71,7 +71,8 @@ def test_a_token_that_spans_the_seam_is_scored(learned, write, merging_tokenizer
 def test_a_template_that_rewrites_earlier_turns(learned, chat):
     name = chat("1", "<think>a</think>X", "2", "<think>b</think>Y")
     assert learned(name, tokenizer=tiny_tokenizer(FORGETS_REASONING)) == [
-        ASK.format(1) + "«X<|im_end|>»\n" + ASK.format(2) + "«<think>b</think>Y<|im_end|>»\n"
+        ASK.format(1) + "«<think>a</think>X<|im_end|>»",
+        ASK.format(1) + "X<|im_end|>\n" + ASK.format(2) + "«<think>b</think>Y<|im_end|>»\n",
     ]
 
 

@@ -30,7 +30,10 @@ def cleaned(blocks: Iterable[str]) -> Iterator[str]:
 
 def repaired(conversation: Conversation) -> Conversation:
     """Replies keep their Markdown: it is part of the style to learn."""
-    messages = [message | {"content": _repair(message["content"])} for message in conversation.messages]
+    messages = []
+    for message in conversation.messages:
+        texts = {key: _repair(message[key]) for key in ("content", "reasoning_content") if key in message}
+        messages.append(message | texts)
     return Conversation(messages, conversation.tools)
 
 

@@ -5,14 +5,16 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.data.chat import Span
 from shoestring.data.reading import Draft, Reading
+from shoestring.data.replies import Span
+from shoestring.data.tokens import Encoder
 
 UNSCORED_BIT = np.uint32(2**31)  # set on a stored token that is context only
 # `lead` counts the tokens before a conversation's first scored one. Records that are copies share a `checksum`.
@@ -29,10 +31,11 @@ RECORD = np.dtype(
     ]
 )
 _BATCH_CHARS = 2**20
+_PROMPT_END_CHARS = 12  # This is enough to decide a prompt's last token, and short enough to be the same in most.
 
 
 class _Encoded(NamedTuple):
-    drafts: list[Draft]
+    drafts: list[Draft]  # A draft is here once for each example that it gave.
     tokens: NDArray[np.uint32]
     lengths: list[int]
     leads: list[int]
@@ -47,7 +50,7 @@ def encoded(reading: Reading) -> Iterator[tuple[NDArray[np.uint32], NDArray[Any]
             checksum = crc32(view[start : start + length], checksum)
             open_tokens, start = open_tokens + length, start + length
             if draft.closes:
-                records.append((open_tokens, lead, *draft.place, draft.replies is not None, checksum, False))
+                records.append((open_tokens, lead, *draft.place, draft.replies is not None, checksum, draft.continues))
                 open_tokens = checksum = 0
         yield tokens, np.array(records, RECORD)
 
@@ -81,37 +84,86 @@ def _encode(drafts: list[Draft], reading: Reading) -> _Encoded:
     encoder, stop_tokens = reading.encoder, reading.account.stop_token_ids
     documents = iter(encoder.encode([draft.text for draft in drafts if draft.replies is None]))
     chats = iter(encoder.encode([draft.text for draft in drafts if draft.replies is not None], offsets=True))
-    added = set(encoder.added.values())
+    seams = _Seams(encoder)
     tokens: list[int] = []
     unscored: list[Span] = []
-    lengths, leads = [], []
+    examples, lengths, leads = [], [], []
     for draft in drafts:
-        start, lead = len(tokens), 0
         if draft.replies is None:
+            start = len(tokens)
             tokens += encoder.bos if draft.opens else []
             tokens += next(documents).ids[draft.repeated_tokens :]
             tokens += [encoder.eos] if draft.closes else []
-        else:
-            encoding = next(chats)
-            tokens += encoding.ids
-            edges = [start + edge for edge in _token_edges(encoding, draft.replies)]
-            if (last := tokens[edges[-1] - 1]) in added and last not in stop_tokens:
-                stop_tokens.append(last)
-            if reading.settings.score == "replies":
-                lead = edges[0] - start
-                unscored += zip([start, *edges[1::2]], [*edges[::2], len(tokens)], strict=True)
-        lengths.append(len(tokens) - start)
-        leads.append(lead)
+            examples.append(draft)
+            lengths.append(len(tokens) - start)
+            leads.append(0)
+            continue
+
+        encoding = next(chats)
+        repeated_tokens = _token_at(encoding, draft.repeated_chars) if draft.repeated_chars else 0
+        for ids, replies in seams.examples(draft.text, draft.replies, encoding):
+            for _, stop in replies:
+                if ids[stop - 1] in seams.added and ids[stop - 1] not in stop_tokens:
+                    stop_tokens.append(ids[stop - 1])
+            scored = replies if reading.settings.score == "replies" else [(repeated_tokens, len(ids))]
+            position = len(tokens)
+            for start, stop in scored:
+                unscored.append((position, len(tokens) + start))
+                position = len(tokens) + stop
+            tokens += ids
+            unscored.append((position, len(tokens)))
+            examples.append(draft)
+            lengths.append(len(ids))
+            leads.append(scored[0][0])
+            if replies[-1][1] == len(ids):  # Only then can the same draft give another example.
+                draft = draft._replace(continues=True)
+                repeated_tokens = replies[-1][1]
     array = np.array(tokens, np.uint32)
     for start, stop in unscored:
         array[start:stop] |= UNSCORED_BIT
-    return _Encoded(drafts, array, lengths, leads)
+    return _Encoded(examples, array, lengths, leads)
 
 
-def _token_edges(encoding: Any, replies: list[Span]) -> list[int]:
-    """For each reply, its first token and the one past its last. A token that holds any of it belongs to it."""
-    tokens, chars, edges = range(len(encoding)), encoding.token_to_chars, []
-    for start, stop in replies:
-        edges.append(bisect_right(tokens, start, key=lambda token: chars(token)[1]))
-        edges.append(bisect_left(tokens, stop, key=lambda token: chars(token)[0]))
-    return edges
+class _Seams:
+    """Keeps each prompt's tokens as they are at inference, where the prompt is tokenized without its reply."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self.added = set(encoder.added.values())
+        self._cached_ids = lru_cache(256)(encoder.ids)
+
+    def examples(self, text: str, replies: list[Span], encoding: Any) -> Iterator[tuple[list[int], list[Span]]]:
+        """Ids, with the first token of each reply and the one past its last.
+
+        A reply that would change its prompt's last tokens, as a newline after a newline does, is tokenized apart and
+        ends an example. The replies after it get another, because their prompts hold the merged tokens.
+        """
+        ids = encoding.ids
+        spans: list[Span] = []
+        for start, stop in replies:
+            first = _token_at(encoding, start)
+            if self._keeps_prompt(text, start, encoding, ids, first):
+                end = bisect_left(range(len(ids)), stop, first, key=lambda token: encoding.token_to_chars(token)[0])
+                spans.append((first, end))
+                continue
+            prompt = self._encoder.ids(text[:start])
+            reply = self._encoder.continuation_ids(text[start:stop])
+            yield prompt + reply, [*spans, (len(prompt), len(prompt) + len(reply))]
+            spans = []
+        if spans:
+            yield ids, spans
+
+    def _keeps_prompt(self, text: str, start: int, encoding: Any, ids: list[int], first: int) -> bool:
+        shared = text[encoding.token_to_chars(first)[0] : start]
+        if shared:  # A space at the end of a prompt belongs to the next word, and the token with that word is scored.
+            return shared == " " and ids[first] not in self.added
+        if first == 0 or ids[first - 1] in self.added:
+            return True
+        if self._cached_ids(text[max(start - _PROMPT_END_CHARS, 0) : start])[-1:] == [ids[first - 1]]:
+            return True
+        return self._encoder.ids(text[:start]) == ids[:first]
+
+
+def _token_at(encoding: Any, char: int) -> int:
+    """The first token that holds this character or a later one."""
+    return bisect_right(range(len(encoding)), char, key=lambda token: encoding.token_to_chars(token)[1])

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, pairwise
+from os.path import commonprefix
 from typing import BinaryIO, NamedTuple
 
 from rich.progress import Progress
 
 from shoestring.config.data import DataSettings
-from shoestring.data.chat import Span, Template, is_reply
+from shoestring.data.chat import Template
 from shoestring.data.files import DAMAGE
 from shoestring.data.items import Item, read_items
 from shoestring.data.jsons import BrokenJson
+from shoestring.data.messages import is_reply
 from shoestring.data.records import (
     TOO_DEEP,
     Account,
@@ -21,6 +23,7 @@ from shoestring.data.records import (
     TextFile,
     check_characters,
 )
+from shoestring.data.replies import Span, Splitter
 from shoestring.data.sources import File
 from shoestring.data.tokens import PIECE_CHARS, is_guarded
 from shoestring.errors import UserError
@@ -30,7 +33,7 @@ _PROGRESS_CHARS = 2**20
 
 
 class Draft(NamedTuple):
-    """A conversation, or one piece of a document."""
+    """One example of a conversation, or one piece of a document."""
 
     place: Place
     text: str
@@ -38,6 +41,8 @@ class Draft(NamedTuple):
     repeated_tokens: int = 0
     opens: bool = True
     closes: bool = True
+    continues: bool = False  # An earlier draft holds an earlier reply of the same conversation.
+    repeated_chars: int = 0  # So many characters at the start are also in that draft.
 
 
 def place_name(files: Sequence[File], place: Place) -> str:
@@ -50,6 +55,7 @@ class Reading:
     def __init__(self, files: Sequence[File], template: Template, settings: DataSettings) -> None:
         self.files, self.template, self.encoder, self.settings = files, template, template.encoder, settings
         self.account = Account()
+        self._splitter = Splitter(template)
 
     def __iter__(self) -> Iterator[Draft]:
         kept = chars = 0
@@ -60,12 +66,13 @@ class Reading:
                     for line, item in read_items(raw, file.name, number, self.settings, self.account):
                         for draft in self._drafts_or_skip(item, (number, line)):
                             yield draft
-                            kept, chars = kept + draft.closes, chars + len(draft.text)
-                            if kept == self.settings.max_examples:
-                                return
+                            kept += draft.closes and not draft.continues
+                            chars += len(draft.text)
                             if chars > _PROGRESS_CHARS:
                                 chars = 0
                                 bar.update(task, completed=number + raw.tell() / size_bytes)
+                        if kept == self.settings.max_examples:
+                            return
 
     def _drafts_or_skip(self, item: Item | BadRecord, place: Place) -> Iterator[Draft]:
         begun = False
@@ -86,8 +93,15 @@ class Reading:
                 reason = TOO_DEEP if isinstance(error, RecursionError) else error
                 raise UserError(f"{place_name(self.files, place)}: {reason}{hint}") from None
             self.account.count("skipped, unreadable", place)
+            self.account.use("skip_bad")
 
     def _document(self, text: str | TextFile, place: Place) -> Iterator[Draft]:
+        if self.settings.special_tokens:
+            text = (
+                self._noting_specials(text)
+                if isinstance(text, str)
+                else TextFile(map(self._noting_specials, text.blocks))
+            )
         if isinstance(text, str) and len(text) <= PIECE_CHARS and text.strip() and not self.settings.clean_text:
             check_characters(text)
             yield Draft(place, self.encoder.guard(text))  # most records; the rest of this costs them as much again
@@ -97,6 +111,7 @@ class Reading:
             from shoestring.data.cleaning import cleaned
 
             blocks = cleaned(blocks)
+            self.account.use("clean_text")
         for index, (piece, following) in enumerate(pairwise(chain(self.encoder.pieces(blocks), [None]))):
             assert piece
             if index or following or piece[0].strip():
@@ -114,11 +129,34 @@ class Reading:
         if self.settings.clean_text:
             from shoestring.data.cleaning import repaired
 
-            conversation = repaired(conversation)
-        text, replies, changes = self.template.text_and_replies(conversation)
+            given, conversation = conversation, repaired(conversation)
+            if conversation != given:
+                self.account.use("clean_text")
+        if self.settings.special_tokens:
+            self._noting_specials(repr(conversation))
+
+        passages, changes = self._splitter.passages(conversation)
+        if len(passages) > 1:
+            changes.append("split into several examples, so that each reply follows the prompt it gets at inference")
+        last = conversation.messages[-1]
+        if not is_reply(last) and self.settings.score == "replies":
+            changes.append("with turns after the last reply, which teach nothing")
+        if any(message.get("weight") for message in conversation.messages):
+            changes.append("with a reply whose weight is neither 0 nor 1, learned as any other")
         for change in changes:
             self.account.count(change, place)
-        yield Draft(place, text, replies)
+
+        yield Draft(place, *passages[0])
+        for earlier, (text, replies) in pairwise(passages):
+            repeated = ""
+            if self.settings.score == "all":
+                repeated = commonprefix([earlier.text, text[: replies[0][0]]])  # noqa: RUF071
+            yield Draft(place, text, replies, continues=True, repeated_chars=len(repeated))
+
+    def _noting_specials(self, text: str) -> str:
+        if self.encoder.holds_special(text):
+            self.account.use("special_tokens")
+        return text
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from shoestring.errors import UserError
 PIECE_CHARS = 2**15
 _SEAM_CHARS = 128
 _GUARD = "\ufdd0\ufdef"  # noncharacters, which Unicode sets aside for a program's own use
+_UNMERGING = "\x01\n0"  # At least one of these characters merges with nothing at the start of a given text.
 _WORD_END = re.compile(r"(?<=\S)\s")
 
 
@@ -32,14 +33,26 @@ class Encoder:
         added = {id: token for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
         specials = [token.content for token in added.values() if token.special and len(token.content) > 1]
-        self._special = re.compile(any_of([] if special_tokens else specials))
+        self._special = re.compile(any_of(specials))
+        self._guards = not special_tokens
         self._opener = re.compile(f"(?={self._special.pattern})(.)", re.DOTALL)  # slower, but finds those that overlap
 
     def guard(self, text: str) -> str:
-        return self._opener.sub(rf"\1{_GUARD}", text) if self._special.search(text) else text
+        return self._opener.sub(rf"\1{_GUARD}", text) if self._guards and self._special.search(text) else text
+
+    def holds_special(self, text: str) -> bool:
+        return bool(self._special.search(text))
 
     def ids(self, text: str) -> list[int]:
         return self.encode([text])[0].ids
+
+    def continuation_ids(self, text: str) -> list[int]:
+        """The tokens of text that follows other tokens, so without the space that some tokenizers put at a start."""
+        for before in _UNMERGING:
+            lead, ids = self.ids(before), self.ids(before + text)
+            if ids[: len(lead)] == lead:
+                return ids[len(lead) :]
+        return self.ids(text)
 
     def encode(self, texts: list[str], offsets: bool = False) -> list[Encoding]:
         """Runs on every core, without the interpreter's lock."""

@@ -1,0 +1,275 @@
+"""Rewriting a conversation into the forms that a chat template shows.
+
+Templates drop what they have no place for without a word. Each question about a template is answered once, by
+rendering a trial conversation and looking for its text in the result.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cached_property
+from itertools import groupby, product
+from typing import Any, NamedTuple
+
+from shoestring.data.messages import REASONING_KEYS, read_messages, read_tools
+from shoestring.data.records import BadRecord, Conversation, Message
+from shoestring.data.tokens import Encoder
+
+MARK = "\ufdd1"  # This stands in for a turn's text, to show where the template puts it.
+ASK = {"role": "user", "content": "?"}
+PROBE_TOOLS = read_tools(
+    [{"name": "probe_name", "description": "?", "parameters": {"type": "object", "properties": {}}}]
+)
+THINK, END_THINK = "<think>", "</think>"
+_STRICT_ID = re.compile("[a-zA-Z0-9]{9}")  # Mistral's templates take no other.
+
+
+class CallForm(NamedTuple):
+    """What a template needs in order to show a call and its result."""
+
+    needs_ids: bool
+    needs_json_text: bool
+
+
+class Forms:
+    """What one template has a place for. `render` returns the empty string for a conversation that it refuses."""
+
+    def __init__(self, render: Callable[..., str], encoder: Encoder) -> None:
+        self._render, self._encoder = render, encoder
+
+    def fit(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
+        """The conversation with what this template would drop or refuse written into its turns, and what that was."""
+        messages = [self._guarded_turn(message) for message in conversation.messages]
+        tools = self._guarded(conversation.tools)
+        changes: list[str] = []
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            messages = self._fit_calls(messages, changes)
+        if any("reasoning_content" in message for message in messages):
+            messages = [self._fit_reasoning(message, changes) for message in messages]
+        if tools and not self._takes_tools:
+            listed = "<tools>\n" + "\n".join(map(_json, tools)) + "\n</tools>"
+            system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
+            messages, tools = [{"role": "system", "content": system + listed}, *messages], []
+            changes.append("with their tools listed in the system turn, since the template has no place for them")
+        return Conversation(self._fit_prompts(messages, changes), tools), changes
+
+    def reasoning_key(self, reply: Message) -> str | None:
+        """The key under which the template takes this reply's reasoning."""
+        return self._call_reasoning_key if "tool_calls" in reply else self._reasoning_key
+
+    def probe_calls(self, count: int, form: CallForm | None = None) -> list[Message]:
+        """A question, a reply that makes `count` calls, and their results."""
+        calls = [{"name": "probe_name", "arguments": {"n": f"probe_value{n}"}} for n in range(count)]
+        results = [{"role": "tool", "content": f"probe_result{n}"} for n in range(count)]
+        messages = read_messages([ASK, {"role": "assistant", "tool_calls": calls}, *results])
+        return _in_form(messages, form or self.calls or CallForm(False, False))
+
+    @cached_property
+    def calls(self) -> CallForm | None:
+        """The first form in which the template shows a call, with its arguments encoded once, and its result."""
+        for needs_ids, needs_json_text in product((False, True), repeat=2):
+            form = CallForm(needs_ids, needs_json_text)
+            text = self._render(self.probe_calls(1, form), PROBE_TOOLS, prompt=True)
+            is_mangled = "{'n'" in text or '\\"probe_value' in text
+            if "probe_value" in text and "probe_result" in text and not is_mangled:
+                return form
+        return None
+
+    @cached_property
+    def shows_call_names(self) -> bool:
+        return "probe_name" in self._render(self.probe_calls(1)[:2])
+
+    def _fit_calls(self, messages: list[Message], changes: list[str]) -> list[Message]:
+        if not self.calls:
+            changes.append("with tool calls written as <tool_call> text, since the template has no form for them")
+            return _calls_as_text(messages)
+        if any(len(message.get("tool_calls", [])) > 1 for message in messages) and not self._takes_several_calls:
+            changes.append("with calls made one at a time, since the template takes one in a turn")
+            messages = _one_call_a_turn(messages)
+        return _in_form(messages, self.calls)
+
+    def _fit_reasoning(self, message: Message, changes: list[str]) -> Message:
+        reasoning = message.get("reasoning_content")
+        if not reasoning:
+            return message
+        bare = without_reasoning(message)
+        key = self.reasoning_key(message)
+        if not key:
+            changes.append("with reasoning written as <think> text, since the template has no place for it")
+            return bare | {"content": as_thought(reasoning) + message["content"]}
+        if "tool_calls" in message and message["content"].strip() and not self._takes_all_beside_a_call:
+            changes.append("with the text beside a call joined to the reasoning, since the template shows only one")
+            return bare | {key: f"{reasoning}\n\n{message['content']}", "content": ""}
+        return bare | {key: reasoning}
+
+    def _fit_prompts(self, messages: list[Message], changes: list[str]) -> list[Message]:
+        """Join system and user turns to their neighbours where the template has no place for them apart."""
+        fitted: list[Message] = []
+        for message in messages:
+            is_opening = all(earlier["role"] == "system" for earlier in fitted)
+            must_join = False
+            if message["role"] == "system" and not (self._takes_later_system if fitted else self._takes_system):
+                must_join = True
+                if not (is_opening and self._takes_system):
+                    message = {"role": "user", "content": message["content"], "was_system": True}
+                    changes.append("with a system turn written into the user's, since the template has no place for it")
+            previous = fitted[-1] if fitted else {"role": None}
+            if previous["role"] != message["role"]:
+                fitted.append(message)
+                continue
+            must_join = must_join or "was_system" in previous
+            if not must_join and message["role"] == "user" and not self._takes_two_user_turns:
+                must_join = True
+                changes.append("with user turns joined, since the template wants turns to alternate")
+            if must_join:
+                fitted[-1] = {"role": message["role"], "content": f"{previous['content']}\n\n{message['content']}"}
+            else:
+                fitted.append(message)
+        return fitted
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return MARK in self._render([{"role": "system", "content": MARK}, ASK], prompt=True)
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        system = {"role": "system", "content": MARK}
+        return self._render([system, system, ASK, said("!"), system, ASK], prompt=True).count(MARK) >= 3
+
+    @cached_property
+    def _takes_two_user_turns(self) -> bool:
+        return self._render([ASK | {"content": MARK}] * 2, prompt=True).count(MARK) >= 2
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        return "probe_name" in self._render([ASK], PROBE_TOOLS, prompt=True)
+
+    @cached_property
+    def _takes_several_calls(self) -> bool:
+        text = self._render(self.probe_calls(2), PROBE_TOOLS, prompt=True)
+        return "probe_value0" in text and "probe_value1" in text
+
+    @cached_property
+    def _reasoning_key(self) -> str | None:
+        return next((key for key in REASONING_KEYS if MARK in self._render([ASK, said("!") | {key: MARK}])), None)
+
+    @cached_property
+    def _call_reasoning_key(self) -> str | None:
+        called = self.probe_calls(1)[1]
+        return next((key for key in REASONING_KEYS if MARK in self._render([ASK, called | {key: MARK}])), None)
+
+    @cached_property
+    def _takes_all_beside_a_call(self) -> bool:
+        called = self.probe_calls(1)[1] | {"content": MARK, str(self._call_reasoning_key): MARK}
+        return self._render([ASK, called]).count(MARK) >= 2
+
+    def _guarded_turn(self, message: Message) -> Message:
+        """The tags around a reply's reasoning are part of its form, so they stay tokens even if they are special."""
+        guarded = {key: self._guarded(value) for key, value in message.items()}
+        if message["role"] == "assistant" and END_THINK in message["content"]:
+            before, _, answer = message["content"].partition(END_THINK)
+            pieces = [self._encoder.guard(piece) for piece in before.split(THINK, 1)]
+            guarded["content"] = THINK.join(pieces) + END_THINK + self._encoder.guard(answer)
+        return guarded
+
+    def _guarded(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._encoder.guard(value)
+        if isinstance(value, dict):
+            return {self._encoder.guard(key): self._guarded(item) for key, item in value.items()}
+        return [self._guarded(item) for item in value] if isinstance(value, list) else value
+
+
+def said(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+def as_thought(reasoning: str) -> str:
+    return f"{THINK}\n{reasoning.strip()}\n{END_THINK}\n\n"
+
+
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _in_form(messages: list[Message], form: CallForm) -> list[Message]:
+    if form.needs_ids:
+        messages = _with_ids(messages)
+    return [_arguments_as_text(message) for message in messages] if form.needs_json_text else messages
+
+
+def _with_ids(messages: list[Message]) -> list[Message]:
+    """Give each call an id that any template accepts, and each result the id and name of its call."""
+    written = []
+    waiting: list[tuple[Any, dict[str, Any]]] = []  # Each unanswered call is kept with the id that the data gave it.
+    made = 0
+    for message in messages:
+        if "tool_calls" in message:
+            waiting = []
+            for call in message["tool_calls"]:
+                made += 1
+                is_accepted = isinstance(call.get("id"), str) and _STRICT_ID.fullmatch(call["id"])
+                waiting.append((call.get("id"), call if is_accepted else call | {"id": f"call{made:05}"}))
+            message = message | {"tool_calls": [call for _, call in waiting]}
+        elif message["role"] == "tool" and waiting:
+            given = [(given_id, call["function"]["name"]) for given_id, call in waiting]
+            _, call = waiting.pop(_answered(given, message))
+            message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
+        written.append(message)
+    return written
+
+
+def _answered(calls: list[tuple[Any, str]], result: Message) -> int:
+    """Which of these ids and names a result answers: the one with its id, or else its name, or else the first."""
+    for index, (call_id, _) in enumerate(calls):
+        if call_id and str(call_id) == result.get("tool_call_id"):
+            return index
+    return next((index for index, (_, name) in enumerate(calls) if name == result.get("name")), 0)
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Follow each of a turn's calls with its own result. The turn's text and reasoning stay with the first call."""
+    written: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        turns = list(run)
+        calls = list(written[-1].get("tool_calls", [])) if written else []
+        if not is_result or len(calls) != len(turns):
+            written += turns
+            continue
+        reply = written.pop()
+        for result in turns:
+            given = [(call.get("id"), call["function"]["name"]) for call in calls]
+            written += [reply | {"tool_calls": [calls.pop(_answered(given, result))]}, result]
+            reply = without_reasoning(reply) | {"content": ""}
+    if any(len(message.get("tool_calls", [])) > 1 for message in written):
+        raise BadRecord(
+            "a reply makes several tool calls, and the chat template takes one at a time. "
+            "Give each call its result, so that they can be learned in turn."
+        )
+    return written
+
+
+def _arguments_as_text(message: Message) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", [])
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _calls_as_text(messages: list[Message]) -> list[Message]:
+    written: list[Message] = []
+    for previous, message in zip([ASK, *messages], messages, strict=False):
+        calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", [])]
+        if message["role"] == "tool":
+            earlier = written.pop()["content"] + "\n" if previous["role"] == "tool" else ""
+            message = {"role": "user", "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"}
+        elif calls:
+            content = "\n".join(filter(None, [message["content"], *calls]))
+            message = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+        written.append(message)
+    return written
