@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from published import NAMES, published_tokenizer
+from published_templates import NAMES, published_tokenizer
 
 from shoestring.data import encode_chat
 

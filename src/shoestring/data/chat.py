@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoestring.data.fitting import ASK, MARK, PROBE_TOOLS, Forms, said
+from shoestring.data.fitting import ASK, MARK, PROBE_TOOLS, Forms, as_thought, said
 from shoestring.data.messages import read_messages, read_tools
 from shoestring.data.records import BadRecord, Conversation, Message
 from shoestring.data.tokens import Encoder, any_of
@@ -24,6 +24,16 @@ BUILT_IN = {
     "plain": _TURNS % (f"{{{{ m.content + {_EOS} }}}}", ""),
 }
 _USUAL_ROW_TOKENS = 8192
+_EXCHANGE = [ASK, said(as_thought("?") + MARK)]
+
+
+class _Trial(NamedTuple):
+    """The template's text for a question, for a reply to it that reasons, and for the question after that."""
+
+    prompt: str
+    exchange: str
+    continued: str
+    needs_parts: bool
 
 
 class Ending(NamedTuple):
@@ -65,7 +75,7 @@ class Template:
         self.forms = Forms(self.try_render, encoder)
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        return self._apply(_with_parts(messages) if self._needs_parts else messages, tools, prompt)
+        return self._apply(_with_parts(messages) if self._trial.needs_parts else messages, tools, prompt)
 
     def try_render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         """The rendering, or the empty string if the template refuses the conversation."""
@@ -81,28 +91,27 @@ class Template:
         A template that rewrites history makes an example for each reply, so the work grows with the square of this
         length. For other templates it is at least the usual length, which lets runs share their cached tokens.
         """
-        exchange = [ASK, said(f"<think>\n?\n</think>\n\n{MARK}")]
-        is_kept = self.try_render([*exchange, ASK], prompt=True).startswith(self.try_render(exchange))
-        follows_prompt = self.try_render(exchange).startswith(self.try_render([ASK], prompt=True) + "<think>\n?")
+        prompt, exchange, continued, _ = self._trial
+        is_kept = continued.startswith(exchange)
+        follows_prompt = exchange.startswith(prompt + _EXCHANGE[1]["content"])
         return max(self._row_tokens, _USUAL_ROW_TOKENS) if is_kept and follows_prompt else self._row_tokens
 
     @property
     def stop_token_ids(self) -> list[int]:
         """The tokens that end a reply or a tool call."""
-        if MARK not in self.try_render([ASK, said(MARK)]):
+        if not self._trial.exchange:
             return []
         stops = dict.fromkeys([self.ending.stop, self.call_ending.stop])
         return [self.encoder.added.get(stop, self.encoder.eos) for stop in stops]
 
     @cached_property
     def ending(self) -> Ending:
-        exchange = [ASK, said(MARK)]
-        _, found, after = self.try_render(exchange).rpartition(MARK)
+        _, found, after = self._trial.exchange.rpartition(MARK)
         if not found:
             raise UserError(
                 f"The chat template ({self.name}) does not show replies. Name another with --chat-template."
             )
-        continued = self.try_render([*exchange, ASK], prompt=True).rpartition(MARK)[2]
+        continued = self._trial.continued.rpartition(MARK)[2]
         tokens = list(self._added_token.finditer(after))
         if not tokens:
             closer = after.rstrip()
@@ -111,7 +120,7 @@ class Template:
 
         # The closer runs to the last of the adjacent tokens, unless the later ones have another job.
         last = tokens[0]
-        always_prompts = self.try_render([ASK], prompt=True).endswith(after[tokens[-1].start() :])
+        always_prompts = self._trial.prompt.endswith(after[tokens[-1].start() :])
         for token in tokens[1:]:
             ends_conversation = token[0] == self.tokenizer.eos_token and token[0] not in continued
             if token.start() != last.end() or ends_conversation or always_prompts:
@@ -151,16 +160,21 @@ class Template:
         return re.compile(any_of(self.encoder.added))
 
     @cached_property
-    def _needs_parts(self) -> bool:
-        """The templates of some multimodal models show a turn only if its content is a list of parts."""
+    def _trial(self) -> _Trial:
+        # The templates of some multimodal models show a turn only if its content is a list of parts.
+        for needs_parts in (False, True):
+            exchange = self._attempt(_EXCHANGE, needs_parts, prompt=False)
+            if MARK in exchange:
+                prompt = self._attempt([ASK], needs_parts, prompt=True)
+                continued = self._attempt([*_EXCHANGE, ASK], needs_parts, prompt=True)
+                return _Trial(prompt, exchange, continued, needs_parts)
+        return _Trial("", "", "", needs_parts=False)
+
+    def _attempt(self, messages: list[Message], needs_parts: bool, prompt: bool) -> str:
         try:
-            return self._apply([ASK | {"content": MARK}, said(MARK)], None, False).count(MARK) == 0
+            return self._apply(_with_parts(messages) if needs_parts else messages, None, prompt)
         except BadRecord:
-            pass
-        try:
-            return MARK in self._apply(_with_parts([ASK, said(MARK)]), None, False)
-        except BadRecord:
-            return False
+            return ""
 
     def _apply(self, messages: list[Message], tools: list[Any] | None, prompt: bool) -> str:
         source = self.dated_source if isinstance(self.source, str) else None

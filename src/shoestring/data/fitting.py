@@ -108,7 +108,7 @@ class Forms:
         for message in messages:
             is_opening = all(earlier["role"] == "system" for earlier in fitted)
             must_join = False
-            if message["role"] == "system" and not (self._takes_later_system if fitted else self._takes_system):
+            if message["role"] == "system" and not self._takes_system_after(fitted):
                 must_join = True
                 if not (is_opening and self._takes_system):
                     message = {"role": "user", "content": message["content"], "was_system": True}
@@ -127,12 +127,23 @@ class Forms:
                 fitted.append(message)
         return fitted
 
+    def _takes_system_after(self, earlier: list[Message]) -> bool:
+        if not earlier:
+            return self._takes_system
+        if any(message["role"] == "system" for message in earlier):
+            return self._takes_several_systems
+        return self._takes_late_system
+
+    @cached_property
+    def _takes_late_system(self) -> bool:
+        return MARK in self._render([ASK, said("!"), {"role": "system", "content": MARK}, ASK], prompt=True)
+
     @cached_property
     def _takes_system(self) -> bool:
         return MARK in self._render([{"role": "system", "content": MARK}, ASK], prompt=True)
 
     @cached_property
-    def _takes_later_system(self) -> bool:
+    def _takes_several_systems(self) -> bool:
         system = {"role": "system", "content": MARK}
         return self._render([system, system, ASK, said("!"), system, ASK], prompt=True).count(MARK) >= 3
 

@@ -13,7 +13,7 @@ FOLDER = Path(_TRL.origin).parent / "chat_templates" if _TRL else None
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja")) if FOLDER else []
 
 _SPECIAL = re.compile(
-    r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|<(?:start|end)_of_\w+>|\[/?(?:INST|TOOL_[A-Z]+|ARGS|THINK)\]|</assistant>|</s>"  # noqa: RUF001
+    r"<\|[\w\"]+\|?>|<\w+\|>|<｜[\w▁]+｜>|<(?:start|end)_of_\w+>|\[/?(?:INST|TOOL_[A-Z]+|ARGS|THINK)\]|</assistant>|</s>"
 )
 _ORDINARY = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
