@@ -90,7 +90,7 @@ def test_speakers_with_names_of_their_own(learned, write, name, log):
 
 def test_logged_reasoning_is_learned(learned, write):
     [text] = learned(write("a.jsonl", [{"messages": [ASK, ANSWER | {"reasoning": "Because."}]}]))
-    assert [text] == learned(write("b.jsonl", [{"messages": [ASK, ANSWER | {"reasoning_content": "Because."}]}]))
+    assert "Because." in text.partition("«")[2]
 
 
 def test_other_tables_keep_their_words(learned, write):

@@ -1,6 +1,7 @@
 """Records whose columns change what they mean. The samples are model-written."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -133,6 +134,7 @@ def test_a_label_among_other_columns_is_asked_about(learned, write, header):
 def test_a_reasoning_column_is_learned_with_the_reply(learned, write, record, columns):
     spelled_out = {"messages": [user("2+3?"), GOOD | {"reasoning_content": "Count up."}]}
     [text] = learned(write("a.jsonl", [record]), columns=columns)
+    assert "Count up." in text.partition("«")[2]
     assert [text] == learned(write("b.jsonl", [spelled_out]))
 
 
@@ -207,3 +209,35 @@ def test_a_private_key_is_never_learned(learned, write):
     write("notes/tea.md", "Tea is hot.")
     write("notes/key.txt", "-----BEGIN RSA PRIVATE KEY-----\nnot one\n")
     assert learned("notes") == ["Tea is hot.<eos>"]
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("assistant", "Me"),
+        ("encoding", "cp1250"),
+        ("skip_bad", True),
+        ("special_tokens", True),
+        ("clean_text", True),
+        ("score", "all"),
+        ("chat_template", "chatml"),
+    ],
+)
+def test_a_flag_that_changes_nothing_says_so(load, write, flag, value):
+    notice = f"--{flag.replace('_', '-')} changed nothing"
+    unaffected = write("a.csv", "q,a\nTea?,Yes.") if flag == "clean_text" else write("a.txt", "Me: café")
+    assert notice in summary(load(unaffected, **{flag: value}))
+
+    write("all/chat.jsonl", [{"messages": [user("Tea?"), {"role": "Me", "content": "Yes.<|im_end|>"}]}, 7])
+    write("all/old.md", "**Čaj** stojí tři".encode("cp1250"))
+    assert notice not in summary(load("all", **{"assistant": "Me", "skip_bad": True, flag: value}))
+
+
+def test_every_example_in_the_manual_is_read(learned, write):
+    manual = (Path(__file__).parents[2] / "docs" / "records.md").read_text(encoding="utf-8")
+    examples = [line for line in manual.splitlines() if line.startswith('{"') and '"label": false' not in line]
+    assert len(examples) > 20
+    for example in examples:
+        text = "".join(learned(write("a.json", example)))
+        assert "Nine." not in text
+        assert "{" not in text

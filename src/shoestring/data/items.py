@@ -31,7 +31,7 @@ _NOT_REASONING = re.compile(r"on|off|true|false|yes|no|none|null|nan|n/a|low|med
 _WHY_IDLE = {
     "assistant": "no conversation has speakers with names of their own",
     "encoding": "every file is Unicode or plain ASCII",
-    "clean_text": "no text needed it",
+    "clean_text": "there are no documents, and no conversation needed repair",
     "special_tokens": "no text holds a special token's string",
     "skip_bad": "every record could be read",
 }
