@@ -183,10 +183,11 @@ def test_a_model_from_scratch_takes_its_config_and_tokenizer_each_from_its_own_p
 
 def test_with_another_tokenizer_the_stop_token_of_the_base_does_not_stop_an_ordinary_one(llama, pairs, tmp_path):
     letter = tiny_tokenizer().convert_tokens_to_ids("e")
-    base = save_tiny_model(tmp_path / "base", eos_token_id=letter)
+    base = save_tiny_model(tmp_path / "base", bos_token_id=letter, eos_token_id=letter)
     run = shoestring.train(base, pairs, out=tmp_path / "run", from_scratch=True, tokenizer=llama, keep=0, **QUICK).run
     assert read_json(run / "model" / "generation_config.json")["eos_token_id"] == [2, 0]
-    assert read_json(run / "model" / "config.json")["eos_token_id"] == 0
+    config = read_json(run / "model" / "config.json")
+    assert (config["bos_token_id"], config["eos_token_id"]) == (0, 0)
 
 
 LLAMA_3 = {

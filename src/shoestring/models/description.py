@@ -252,7 +252,9 @@ def _amend_token_ids(files: FileContents, tokenizer: PreTrainedTokenizerBase) ->
             token_ids = token_list(settings.get(key))
             kept = [token_id for token_id in token_ids if token_id in special]
             if kept != token_ids:
-                settings[key] = kept or getattr(tokenizer, key)
+                # Some families refuse a config with no such id, so a tokenizer that has none lends its EOS.
+                own_id = getattr(tokenizer, key)
+                settings[key] = kept or (tokenizer.eos_token_id if own_id is None else own_id)
         write_json(files, name, settings)
 
 
