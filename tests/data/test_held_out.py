@@ -105,7 +105,7 @@ def test_large_data_is_sampled_and_compared_once(load, write, monkeypatch):
 
 def test_text_that_is_everywhere_is_not_held_out(load, write):
     corpus = load(write("versions.txt", "".join(f"Version {number}. {CHAPTERS[0]}" for number in range(50))))
-    assert not phrases(texts(corpus, "eval")[:-1])  # the last piece is too short to tell
+    assert not texts(corpus, "eval")
     assert "not held out after all, since the training data has copies" in "\n".join(corpus.summary())
 
 
@@ -214,6 +214,20 @@ def test_the_rows_of_an_unscored_test_split_leave_the_file_that_they_were_cut_fr
     write("set/data.jsonl", [{"text": note} for note in NOTES])
     write("set/test.jsonl", [{"text": note} for note in NOTES[:10]])
     assert not phrases(NOTES[:10]) & phrases(texts(load("set"), "train"))
+
+
+def test_the_examples_of_one_conversation_stay_together_and_count_once(load, write):
+    def turns(number):
+        for turn in range(3):
+            yield {"role": "user", "content": f"#{number}#{turn}"}
+            yield {"role": "assistant", "content": "<think>Hm.</think>Yes."}
+
+    name = write("a.jsonl", [{"messages": list(turns(number))} for number in range(40)])
+    corpus = load(name, tokenizer=tiny_tokenizer(REWRITING))
+    held, trained = ([text.split("#")[1] for text in texts(corpus, split)] for split in ("eval", "train"))
+    assert (len(held), len(set(held)), len(trained), len(set(trained))) == (6, 2, 114, 38)
+    assert "40 conversations in 120 examples" in corpus.summary()[0]
+    assert len(list(load(name, tokenizer=tiny_tokenizer(REWRITING), max_examples=4).examples())) == 12
 
 
 @pytest.fixture

@@ -131,7 +131,11 @@ def _training_corpus(run: RunFolder, source: Source) -> Corpus | None:
             refuse_copies=False,
         )
         has_same_files = list(corpus.fingerprints.values()) == list(recorded["data_fingerprints"].values())
-        if has_same_files and corpus.train_tokens == recorded["train_tokens"]:
+        if "tokens_digest" in recorded:
+            has_same_tokens = corpus.tokens_digest == recorded["tokens_digest"]
+        else:  # earlier runs recorded only a count
+            has_same_tokens = corpus.train_tokens == recorded["train_tokens"]
+        if has_same_files and has_same_tokens:
             return corpus
     return None
 

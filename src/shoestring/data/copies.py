@@ -78,11 +78,12 @@ def _identity(selection: Selection) -> list[tuple[str, str]]:
 
 @dataclass(frozen=True)
 class _Chunk:
-    """Some consecutive examples of a selection. All arrays but the first three have one entry for each shingle."""
+    """Some consecutive examples of a selection. All arrays but the first four have one entry for each shingle."""
 
     examples: Indices  # their numbers in the selection
     wholes: Hashes  # of each example's whole text
     is_chat: Mask
+    texts: Indices  # consecutive pieces of one document have the same number
     shingles: Hashes
     firsts: Indices  # the place in `examples` of the one where the shingle starts
     lasts: Indices  # and of the one where it ends, since the pieces of a document are one text
@@ -154,6 +155,7 @@ class _Hasher:
             examples=numbers,
             wholes=wholes,
             is_chat=is_chat,
+            texts=text_of_example,
             shingles=hashes(first, last + 1) + kinds[firsts],
             firsts=firsts,
             lasts=example_of_token[last],
@@ -316,16 +318,15 @@ def _links(chunk: _Chunk, index: _Index, counts: Indices, usual_count: int, is_t
     )
 
 
-def _repeated(chunk: _Chunk, is_usual: Mask) -> Indices:
-    """The chunk's documents, or pieces of them, that are long and consist of usual wording alone."""
-    is_mostly_usual = chunk.size(is_usual) >= _REPEATED_SHARE * chunk.size(slice(None))
-    repeated = []
-    for example in np.flatnonzero(is_mostly_usual & ~chunk.is_chat & (chunk.size(is_usual) >= _LEAST_REPEATED_BYTES)):
-        own = slice(*np.searchsorted(chunk.firsts, [example, example + 1]))
-        distinct = np.unique(chunk.shingles[own], return_index=True)[1]  # a row of dashes is not a long text
-        if chunk.sizes[own][distinct].sum() >= _LEAST_REPEATED_BYTES:
-            repeated.append(example)
-    return np.array(repeated, np.int64)
+def _repeated(chunk: _Chunk, is_usual: Mask) -> Mask:
+    """The pieces of documents that have little but usual wording, where those of one document add up to a long text."""
+    is_mostly_usual = ~chunk.is_chat & (chunk.size(is_usual) >= _REPEATED_SHARE * chunk.size(slice(None)))
+    counted = np.flatnonzero(is_usual & is_mostly_usual[chunk.firsts])
+    texts = chunk.texts[chunk.firsts[counted]]
+    # Each shingle counts once for its document, because a long row of dashes is not a long text.
+    distinct = np.unique(chunk.shingles[counted] + texts.astype(np.uint64), return_index=True)[1]
+    text_bytes = np.bincount(texts[distinct], chunk.sizes[counted[distinct]], chunk.texts[-1] + 1)
+    return is_mostly_usual & (text_bytes[chunk.texts] >= _LEAST_REPEATED_BYTES)
 
 
 def _near_copies(chunk: _Chunk, is_unusual: Mask, is_shared: Mask) -> Mask:
