@@ -48,7 +48,7 @@ MOST_PARAMETERS = 60_000_000
 DEPTH = 4
 DEPTH_NAMES = re.compile(r"^(num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|depth|num_blocks)$")
 RANDOMNESS = re.compile(r"drop|jitter|noise")
-LEARNING_RATE = 0.05
+STEP_LENGTH = 0.05  # The rate is this over the first gradient's norm, so that no type diverges.
 TOLERANCE = 1e-3  # This is relative, and leaves room for fp32 sums in another order.
 
 # Two steps, each of all six documents.
@@ -59,7 +59,6 @@ SETTINGS = {
     "epochs": 2,
     "holdout": 0,
     "optimizer": "sgd",
-    "lr": LEARNING_RATE,
     "weight_decay": 0,
     "schedule": "constant",
     "warmup": 0,
@@ -78,6 +77,8 @@ DOCUMENT_TOKENS = (4, 17, 9, 6, 21, 11)
 EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
 IMAGE_TOKENS = {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 1}}
 COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}}
+HALF_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}
+GLM_VISION = {"text_config": {"rope_parameters": HALF_ROTARY}}
 CHANGES = {
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
     "chameleon": IMAGE_TOKENS,
@@ -89,6 +90,12 @@ CHANGES = {
     "diffusion_gemma": {"text_config": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 704}},
     "dots1": EXPERTS,
     "emu3": IMAGE_TOKENS,
+    **dict.fromkeys(("glm46v", "glm4v", "glmga"), GLM_VISION),
+    "glm4v_moe": {"text_config": GLM_VISION["text_config"] | {"head_dim": 128}},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "hunyuan_vl": {"text_config": {"head_dim": 128}},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8", "spatial_target_layers": [1]},
 }
 
 
@@ -197,20 +204,24 @@ def document_loss(model, ids):
     return F.cross_entropy(logits, ids[1:], reduction="sum")
 
 
+def backward(model, documents):
+    """Returns the mean loss and the norm of its gradient."""
+    model.zero_grad()
+    loss = sum(document_loss(model, ids) for ids in documents) / sum(len(ids) - 1 for ids in documents)
+    loss.backward()
+    gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+    return loss.item(), torch.nn.utils.get_total_norm(gradients).item()
+
+
 def train_plainly(model, documents):
-    """Returns the losses and the gradient norms of two steps."""
-    optimizer = torch.optim.SGD(model.train().parameters(), LEARNING_RATE)
-    scored = sum(len(ids) - 1 for ids in documents)
-    losses, norms = [], []
-    for _ in range(2):
-        loss = sum(document_loss(model, ids) for ids in documents) / scored
-        loss.backward()
-        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        losses.append(loss.item())
-        norms.append(torch.nn.utils.get_total_norm(gradients).item())
-        optimizer.step()
-        optimizer.zero_grad()
-    return losses, norms
+    """Takes two steps. Returns their rate, and their losses and gradient norms."""
+    first_loss, first_norm = backward(model.train(), documents)
+    rate = STEP_LENGTH / first_norm
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    optimizer.step()
+    second_loss, second_norm = backward(model, documents)
+    optimizer.step()
+    return rate, {"loss": [first_loss, second_loss], "grad_norm": [first_norm, second_norm]}
 
 
 def sees_later_tokens(model):
@@ -225,14 +236,20 @@ def tensor_shapes(folder):
     return {name: tensor.shape for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
 
 
-def find_difference(model_type, model, documents, base, run):
-    """Says how the run differs from plain transformers, if it does."""
+def find_difference(model_type, model, folder):
+    """Trains both ways, and says how the run differs from plain transformers, if it does."""
     if sees_later_tokens(model):
-        return "It was trained although it sees later tokens."
+        return "It is accepted although it sees later tokens."
+    base, run, data, tokenizer = (folder / name for name in ("base", "run", "documents.jsonl", "tokenizer"))
+    save_tokenizer(tokenizer)  # Beside a config, transformers would rebuild it as that family's own.
+    write_documents(data)
+    preview = shoestring.preview(base, data, tokenizer=tokenizer, seq_len=SETTINGS["seq_len"], holdout=0)
     start = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    expected = train_plainly(model, documents)
+    rate, expected = train_plainly(model, [torch.as_tensor(ids).long() for _, ids, _ in preview.examples()])
+    shoestring.train(base, data, out=run, tokenizer=tokenizer, lr=rate, **SETTINGS)
+
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    for name, values in zip(("loss", "grad_norm"), expected, strict=True):
+    for name, values in expected.items():
         found = [line[name] for line in lines if name in line]
         if not torch.allclose(torch.tensor(found), torch.tensor(values), rtol=TOLERANCE / 10, atol=0):
             return f"{name} is {found}, not {values}."
@@ -252,7 +269,7 @@ def find_difference(model_type, model, documents, base, run):
 
 def check(model_type, folder):
     """Returns the outcome for one type, and any detail."""
-    base, wide, data, run = folder / "base", folder / model_type, folder / "documents.jsonl", folder / "run"
+    base, wide = folder / "base", folder / model_type
     model, missing = None, None
     try:
         config = default_config(model_type)
@@ -271,14 +288,7 @@ def check(model_type, folder):
     if missing:
         return "planned but not trained, since no narrow copy runs", str(missing)
 
-    # Beside a config, transformers would rebuild the tokenizer as that family's own.
-    tokenizer = folder / "tokenizer"
-    save_tokenizer(tokenizer)
-    write_documents(data)
-    shoestring.train(base, data, out=run, tokenizer=tokenizer, **SETTINGS)
-    preview = shoestring.preview(base, data, tokenizer=tokenizer, seq_len=SETTINGS["seq_len"], holdout=0)
-    documents = [torch.as_tensor(ids).long() for _, ids, _ in preview.examples()]
-    difference = find_difference(model_type, model, documents, base, run)
+    difference = find_difference(model_type, model, folder)
     if difference:
         return "wrong", difference
     anatomy = forecast.work.anatomy

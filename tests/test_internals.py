@@ -67,6 +67,7 @@ def test_a_mixtures_experts_get_their_published_names():
         model = AutoModelForCausalLM.from_config(tiny_config("mixtral"))
     names = internals.revert_weight_names(model, model.state_dict())
     assert "model.layers.0.block_sparse_moe.experts.3.w1.weight" in names
+    assert set(map(internals.renamer(model), names)) == model.state_dict().keys()
 
 
 def test_a_model_says_how_it_takes_a_cache_and_what_stays_in_fp32():

@@ -3,6 +3,7 @@
 Imports are made where they are needed, so that such a change breaks one feature and not every command.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,6 +60,18 @@ def revert_weight_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Ten
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
+
+
+def renamer(model: Any) -> Callable[[str], str]:
+    """Returns the function by which `from_pretrained` turns a checkpoint's tensor names into this model's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    places = model.state_dict()
+    return lambda name: rename_source_key(name, renamings, converters, model.base_model_prefix, places)[0]
 
 
 def cache_argument() -> str:

@@ -115,6 +115,25 @@ def test_a_multimodal_checkpoint_trains_its_text_model_and_keeps_its_tower(chats
     assert tower and all(torch.equal(result[name], base[name]) for name in tower)
 
 
+def test_a_head_that_only_the_text_config_unties_stays_untied(chats, tmp_path):
+    """Mistral 3 was published by transformers 4, which wrote no such key in the outer config."""
+    config, model = tiny_config("mistral3"), tmp_path / "model"
+    config.tie_word_embeddings = False
+    oracle.AutoModelForImageTextToText.from_config(config).save_pretrained(model)
+    tiny_tokenizer().save_pretrained(model)
+    published = json.loads((model / "config.json").read_text())
+    del published["tie_word_embeddings"]
+    (model / "config.json").write_text(json.dumps(published))
+    run = train(model, chats, tmp_path / "run")
+    assert_matches(run, oracle.train(model, examples_by_step(model, chats), adamw))
+
+
+def test_a_table_of_fixed_positions_is_placed_with_the_embeddings(tmp_path):
+    sizes = {"d_model": 32, "decoder_layers": 2, "encoder_layers": 2, "decoder_attention_heads": 4}
+    AutoConfig.for_model("pegasus", **sizes, is_encoder_decoder=False, is_decoder=True).save_pretrained(tmp_path)
+    assert shoestring.plan(tmp_path).work.idle_parameters == 0
+
+
 def test_an_encoder_that_cannot_be_narrowed_is_still_refused(chats, tmp_path, monkeypatch):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
     AutoConfig.for_model("bert", vocab_size=VOCABULARY, **sizes).save_pretrained(tmp_path / "bert")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from shoestring.internals import revert_weight_names
+from shoestring.internals import renamer, revert_weight_names
 
 
 def blank_like(model: PreTrainedModel) -> PreTrainedModel:
@@ -23,16 +23,11 @@ def as_published(blank: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[
 
 def destinations(blank: PreTrainedModel, published_names: Iterable[str]) -> dict[str, str]:
     """For each published tensor that transformers would load, the name of a weight or buffer that it goes into."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    rules = get_model_conversion_mapping(blank)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    rename = renamer(blank)
     places = blank.state_dict()
     found = {}
     for name in published_names:
-        renamed, _ = rename_source_key(name, renamings, converters, blank.base_model_prefix, places)
+        renamed = rename(name)
         if renamed in places:
             found[name] = renamed
         elif name in places:

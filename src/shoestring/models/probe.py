@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -206,7 +207,11 @@ def _dissect(model: PreTrainedModel, ids: Tensor) -> Anatomy:
         return result.detach() if isinstance(result, Tensor) else (result[0].detach(), *result[1:])
 
     ends = [blocks[blocks.index(model.projection) - 1]] if isinstance(model, ChunkedForCausalLM) else []
+    called: list[nn.Module] = []
     with ExitStack() as hooks:
+        for module in model.modules():
+            if next(module.children(), None) is None:
+                hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.append(module)))
         for block in (*ends, blocks[-1]):
             hooks.enter_context(block.register_forward_hook(cut))
         logits = model(input_ids=ids, use_cache=False).logits
@@ -217,6 +222,8 @@ def _dissect(model: PreTrainedModel, ids: Tensor) -> Anatomy:
     lengths = [0 if isinstance(result, Tensor) else len(result) for result in results]
     outer = anatomy.entry | anatomy.head
     entry, *bridge, head = (frozenset(_gradients(model, [output.sum()], outer)) for output in (*outputs, logits))
+    # A table that is read but gets no gradient, such as one of fixed positions, must still be on the device.
+    entry |= outer.intersection(chain(*weight_names(model, *called))).difference(head, *bridge)
     plain = Anatomy(anatomy.blocks, entry, head, lengths[-1])
     if not ends:
         return plain

@@ -83,6 +83,7 @@ def _read_config(origin: str, settings: ModelSettings, commit: str | None = None
         return config
     with loading("model", origin, Exception):
         config = AutoConfig.from_pretrained(origin, **_hub_options(settings, commit))
+        _untie_as_published(config, origin, commit)
         if commit and has_own_code(config):
             # The first build fetches the model's class, from the main branch unless told, and later ones reuse it.
             with torch.device("meta"):
@@ -90,6 +91,17 @@ def _read_config(origin: str, settings: ModelSettings, commit: str | None = None
     _refuse_other_kinds(config, origin)
     check_quantization(config, origin, commit)
     return config
+
+
+def _untie_as_published(config: PreTrainedConfig, origin: str, commit: str | None) -> None:
+    """In transformers 4 a multimodal model's text config said whether its head is tied. In 5 the outer one does.
+
+    An older config.json has no such outer key, and the default for it may be to tie, as Mistral 3's is.
+    """
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    if is_tied and getattr(config.get_text_config(), "tie_word_embeddings", None) is False:
+        published_keys, _ = PreTrainedConfig.get_config_dict(origin, revision=commit)
+        config.tie_word_embeddings = published_keys.get("tie_word_embeddings", False)
 
 
 def _refuse_other_kinds(config: PreTrainedConfig, origin: str) -> None:

@@ -155,5 +155,6 @@ class Stack:
 
     def _call_model(self, **inputs: Tensor | None) -> Any:
         # With a cache, transformers would not look for document boundaries in the positions.
-        quiet = {"output_router_logits": False} if getattr(self.model.config, "output_router_logits", False) else {}
+        records_routers = getattr(self.model.config.get_text_config(), "output_router_logits", False)
+        quiet = {"output_router_logits": False} if records_routers else {}
         return self.model(**inputs, **quiet, use_cache=False, return_dict=True)
