@@ -124,9 +124,10 @@ def test_with_no_end_of_turn_token_every_reply_learns_eos(prepared):
     assert scored_texts(prepared(template, user("1"), reply("a"), user("2"), reply("b"))) == ["a<eos>", "b<eos>"]
 
 
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v7"])
 @pytest.mark.parametrize("text", ["Let me look.", ""])
-def test_a_result_inside_the_models_turn_is_not_scored(prepared, text):
-    corpus = prepared("gemma4", user("Tide?"), calling(text, "Oban"), result("06:10"), reply("Early."), tools=TOOLS)
+def test_a_result_inside_the_models_turn_is_not_scored(prepared, template, text):
+    corpus = prepared(template, user("Tide?"), calling(text, "Oban"), result("06:10"), reply("Early."), tools=TOOLS)
     call, answer = scored_texts(corpus)
     assert call == f'<|tool_call>call:tide{{port:<|"|>Oban<|"|>}}<tool_call|>{text}<|tool_response>'
     assert answer == "Early.<turn|>"

@@ -84,7 +84,7 @@ def _encode(drafts: list[Draft], reading: Reading) -> _Encoded:
     encoder, stop_tokens = reading.encoder, reading.account.stop_token_ids
     documents = iter(encoder.encode([draft.text for draft in drafts if draft.replies is None]))
     chats = iter(encoder.encode([draft.text for draft in drafts if draft.replies is not None], offsets=True))
-    seams = _Seams(encoder)
+    seams = _Seams(encoder, reading.template.max_tokens)
     tokens: list[int] = []
     unscored: list[Span] = []
     examples, lengths, leads = [], [], []
@@ -127,8 +127,8 @@ def _encode(drafts: list[Draft], reading: Reading) -> _Encoded:
 class _Seams:
     """Keeps each prompt's tokens as they are at inference, where the prompt is tokenized without its reply."""
 
-    def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+    def __init__(self, encoder: Encoder, max_tokens: int) -> None:
+        self._encoder, self._max_tokens = encoder, max_tokens
         self.added = set(encoder.added.values())
         self._cached_ids = lru_cache(256)(encoder.ids)
 
@@ -149,6 +149,8 @@ class _Seams:
             prompt = self._encoder.ids(text[:start])
             reply = self._encoder.continuation_ids(text[start:stop])
             yield prompt + reply, [*spans, (len(prompt), len(prompt) + len(reply))]
+            if len(prompt) >= self._max_tokens:  # No later reply would fit in a row.
+                return
             spans = []
         if spans:
             yield ids, spans

@@ -106,10 +106,10 @@ class Forms:
         """Join system and user turns to their neighbours where the template has no place for them apart."""
         fitted: list[Message] = []
         for message in messages:
-            is_opening = all(earlier["role"] == "system" for earlier in fitted)
             must_join = False
             if message["role"] == "system" and not self._takes_system_after(fitted):
                 must_join = True
+                is_opening = all(earlier["role"] == "system" for earlier in fitted)
                 if not (is_opening and self._takes_system):
                     message = {"role": "user", "content": message["content"], "was_system": True}
                     changes.append("with a system turn written into the user's, since the template has no place for it")
@@ -176,7 +176,7 @@ class Forms:
 
     def _guarded_turn(self, message: Message) -> Message:
         """The tags around a reply's reasoning are part of its form, so they stay tokens even if they are special."""
-        guarded = {key: self._guarded(value) for key, value in message.items()}
+        guarded = {key: value if key == "role" else self._guarded(value) for key, value in message.items()}
         if message["role"] == "assistant" and END_THINK in message["content"]:
             before, _, answer = message["content"].partition(END_THINK)
             pieces = [self._encoder.guard(piece) for piece in before.split(THINK, 1)]

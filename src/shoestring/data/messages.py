@@ -113,7 +113,7 @@ def _messages(turn: dict[str, Any]) -> list[Message]:
     content = turn.get(key)
     if role == "tool" and _is_structured(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    parts = _as_list(content) if isinstance(content, list | dict) else [as_text(content, "content")]
+    parts: list[Any] = _as_list(content) if isinstance(content, list | dict) else [as_text(content, "content")]
 
     texts, results = [], []
     thoughts = [content_text(turn[key], key) for key in REASONING_KEYS if turn.get(key)]
@@ -213,7 +213,8 @@ def _call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord('a tool call must look like {"name": "search", "arguments": {...}}.')
-    arguments = next((function[key] for key in ("arguments", "parameters", "input", "args") if function.get(key)), {})
+    given = (function[key] for key in ("arguments", "parameters", "input", "args") if function.get(key))
+    arguments: Any = next(given, {})
     function = {"name": function["name"], "arguments": _parsed(arguments) if isinstance(arguments, str) else arguments}
     return {"type": "function", "function": function} | ({"id": call["id"]} if call.get("id") else {})
 
