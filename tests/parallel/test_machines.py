@@ -67,7 +67,7 @@ def test_a_save_outlasts_its_launcher_and_a_resume_looks_for_each_machines_own_f
     worker.suspend()  # stands for a long step
     try:
         first.send_signal(signal.SIGINT)
-        dist.TCPStore("127.0.0.1", port).wait(["shoestring/0/1/0/stop"])
+        dist.TCPStore("127.0.0.1", port).wait(["shoestring/0/1/1/stop"])
         time.sleep(2)  # for the second machine to hear of it
         first.kill()  # as torchrun does
         time.sleep(3)  # for the second machine to give up, if it would
