@@ -168,4 +168,7 @@ class _Seams:
 
 def _token_at(encoding: Any, char: int) -> int:
     """The first token that holds this character or a later one."""
+    holder = encoding.char_to_token(char)
+    if holder is not None:
+        return holder
     return bisect_right(range(len(encoding)), char, key=lambda token: encoding.token_to_chars(token)[1])

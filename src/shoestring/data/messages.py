@@ -57,9 +57,13 @@ def read_messages(turns: Any) -> list[Message]:
         raise BadRecord('a conversation must be a list of turns such as {"role": "user", "content": "Hello"}.')
     if len(turns) > MAX_MESSAGES:
         raise BadRecord(f"the conversation has {len(turns):,} turns, over the limit of {MAX_MESSAGES:,}. Split it.")
-    messages = []
+    messages: list[Message] = []
     for turn in turns:
-        messages += _messages({key.strip().lower(): value for key, value in turn.items()})
+        role, content = turn.get("role"), turn.get("content")
+        if len(turn) == 2 and role in ("system", "user", "assistant") and isinstance(content, str):
+            messages.append({"role": role, "content": content})  # Most turns have nothing else to look for.
+        else:
+            messages += _messages({key.strip().lower(): value for key, value in turn.items()})
     return messages
 
 
@@ -102,8 +106,6 @@ def _messages(turn: dict[str, Any]) -> list[Message]:
     role = role_of(speaker)
     if not role:
         raise BadRecord(unknown_role(speaker))
-    if len(turn) == 2 and isinstance(turn.get("content"), str) and speaker == role:
-        return [{"role": role, "content": turn["content"]}]  # Most turns have nothing else to look for.
 
     # Tables give every turn every key, as null where it had none.
     key = next((key for key in _CONTENT_KEYS if turn.get(key) is not None), "content")
