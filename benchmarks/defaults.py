@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 import shoestring
 from shoestring.config import Config
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data import prepare
 from shoestring.run_folder import RunFolder
 
@@ -31,7 +31,7 @@ def cut_to(source: str, most_tokens: int, model: str, examples: int | None = Non
     )
 
     def lengths(count: int | None):
-        corpus = prepare([source], tokenizer, DataSettings(max_examples=count), seed=0, context_tokens=context_tokens)
+        corpus = prepare([source], tokenizer, DataConfig(max_examples=count), seed=0, context_tokens=context_tokens)
         return corpus.parts[0].examples["length"]
 
     if examples is None and (whole := lengths(None)).sum() > most_tokens:

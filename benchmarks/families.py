@@ -36,7 +36,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.auto import modeling_auto
 
 import shoestring
-from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, shrunken
+from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, tiny_configs
 
 IMAGE_TEXT_TYPES = set(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 TYPES = sorted(IMAGE_TEXT_TYPES | set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
@@ -170,7 +170,7 @@ def save_checkpoint(model_type, folder):
     for prepare in (simplify, without_randomness):
         config = default_config(model_type)
         prepare(config)
-        for narrow in shrunken(config):
+        for narrow in tiny_configs(config):
             try:
                 with torch.device("meta"):
                     parameters = build.from_config(narrow).num_parameters()
@@ -282,7 +282,7 @@ def check(model_type, folder):
 
     config.save_pretrained(wide)
     try:
-        forecast = shoestring.plan(wide, gpu_memory="80GiB", host_memory="4000GiB")
+        estimate = shoestring.plan(wide, gpu_memory="80GiB", host_memory="4000GiB")
     except shoestring.UserError as error:
         return refusal_kind(str(error), missing), str(error).replace(f"{folder}{os.sep}", "")
     if missing:
@@ -291,8 +291,11 @@ def check(model_type, folder):
     difference = find_difference(model_type, model, folder)
     if difference:
         return "wrong", difference
-    anatomy = forecast.work.anatomy
-    return f"{'block by block' if anatomy.splits else 'whole'}, {'packed' if anatomy.packs else 'unpacked'}", ""
+    structure = estimate.profile.structure
+    return (
+        f"{'block by block' if structure.layerwise else 'whole'}, {'packed' if structure.supports_packing else 'unpacked'}",
+        "",
+    )
 
 
 def refusal_kind(message, missing):

@@ -15,7 +15,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from shoestring.config.sections import Placement
+from shoestring.config.sections import MemoryConfig
 from shoestring.planning.hardware import detect, peak_bytes
 
 LEARNING_RATE = 2e-5
@@ -129,7 +129,7 @@ PEERS = {
 
 
 def main(peer, folder):
-    hardware = detect(Placement())
+    hardware = detect(MemoryConfig())
     with Path(folder, f"{peer}.jsonl").open("w") as metrics:
 
         def log(loss, scored_tokens, started):

@@ -32,10 +32,10 @@ def write_data(sample: Path, path: Path, kind: str, size_bytes: int) -> None:
 
 
 def with_shoestring(path: str, tokenizer) -> int:
-    from shoestring.config.data import DataSettings
+    from shoestring.config.data import DataConfig
     from shoestring.data import prepare
 
-    corpus = prepare([path], tokenizer, DataSettings(), seed=0, context_tokens=None)
+    corpus = prepare([path], tokenizer, DataConfig(), seed=0, context_tokens=None)
     corpus.summary()
     corpus.batches(can_pack=True).batch_at(0)
     return sum(len(part.store.tokens) for part in corpus.parts)

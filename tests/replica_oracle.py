@@ -34,8 +34,8 @@ def train(draw, base, steps, frozen):
             replicas += [copy.deepcopy(replicas[0]) for _ in parts[len(replicas) :]]
             steps_apart += 1
         micros = [[part[at : at + draw.micro_batch] for at in range(0, len(part), draw.micro_batch)] for part in parts]
-        work = micros if draw.apart_at(step) else [[micro for part in micros for micro in part]]
-        results = [differentiate(model, own, frozen[step]) for (model, _), own in zip(replicas, work, strict=True)]
+        profile = micros if draw.apart_at(step) else [[micro for part in micros for micro in part]]
+        results = [differentiate(model, own, frozen[step]) for (model, _), own in zip(replicas, profile, strict=True)]
         tokens, summed_loss, squared_norm = map(sum, zip(*results, strict=True))
         losses.append(summed_loss / tokens)
         norms.append((squared_norm / len(replicas)) ** 0.5)

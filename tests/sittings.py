@@ -12,19 +12,19 @@ from runs import signalled_at
 import shoestring
 
 
-def sit(crew, sittings):
+def sit(comm, sittings):
     """Starts or resumes each run in turn. Where there is a step to stop at, the last worker alone gets the signal."""
     for run, settings, stop_step in sittings:
         if stop_step:
-            signals = [signal.SIGTERM] * (crew.everyone.index == len(crew.everyone) - 1)
+            signals = [signal.SIGTERM] * (comm.world.rank == len(comm.world) - 1)
             stopped = pytest.raises(shoestring.ShoestringError, match=f"Saved step {stop_step}\\.")
             with signalled_at(stop_step, *signals), stopped:
-                train_on(crew, out=run, **settings)
+                train_on(comm, out=run, **settings)
         elif "model" in settings:
-            train_on(crew, out=run, **settings)
+            train_on(comm, out=run, **settings)
         else:
-            resume_on(crew, run, **settings)
-        crew.everyone.share(None)
+            resume_on(comm, run, **settings)
+        comm.world.all_gather_object(None)
 
 
 def call_until_rename(name, function, args, settings):

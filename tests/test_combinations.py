@@ -22,7 +22,7 @@ from tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 
 import shoestring
 from shoestring.models.h3 import H3Config, H3ForCausalLM
-from shoestring.parallel.crew import Crew
+from shoestring.parallel.crew import ProcessGroups
 
 SEED, COMMITTED_DRAWS = 2815, 22
 ROWS, STEP_ROWS, STEPS = 9, 4, 5  # so step 3 has one row, which leaves replicas idle
@@ -226,8 +226,8 @@ def test_the_draws_reach_every_value_and_most_of_them_run():
 @pytest.mark.parametrize("draw", DRAWS, ids=[f"{number}-{draw}" for number, draw in enumerate(DRAWS)])
 def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_path):
     named, base = models[draw.model]
-    packs = draw.pack and draw.model not in ("h3", "chunked")
-    settings = draw.settings | named | {"data": data[packs], "eval_data": data["held"], "holdout": None}
+    supports_packing = draw.pack and draw.model not in ("h3", "chunked")
+    settings = draw.settings | named | {"data": data[supports_packing], "eval_data": data["held"], "holdout": None}
     run, twin = tmp_path / "run", tmp_path / "twin"
     if draw.refusal:
         layout, reason = draw.refusal
@@ -255,8 +255,10 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
     expected_loss = oracle.mean_loss(tuned, held).item()
     assert column(run, "eval_loss")[-1] == pytest.approx(expected_loss, rel=1e-5 if draw.strict else 2e-3)
 
-    freezer = shoestring.plan(**{name: settings[name] for name in (*named, *CHOICES["freezing"][draw.freezing])})
-    frozen = [freezer.work.freezer.frozen_at(step) for step in range(STEPS)]
+    freeze_schedule = shoestring.plan(
+        **{name: settings[name] for name in (*named, *CHOICES["freezing"][draw.freezing])}
+    )
+    frozen = [freeze_schedule.profile.freeze_schedule.frozen_at(step) for step in range(STEPS)]
     assert any(frozen) == (draw.freezing != "thawed")
     start, always = dict(oracle.load(base).named_parameters()), frozenset.intersection(*frozen)
     assert all(torch.equal(weight, start[name]) for name, weight in tuned.named_parameters() if name in always)
@@ -264,7 +266,7 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
     if draw.drops:
         expected = as_one_process(draw, settings, tmp_path / "alone")
     else:
-        rows = runs.examples_by_step(base, data[packs], per_step=1 + packs)
+        rows = runs.examples_by_step(base, data[supports_packing], per_step=1 + supports_packing)
         steps = [rows[start : start + STEP_ROWS] for start in range(0, ROWS, STEP_ROWS)]
         expected = replica_oracle.train(draw, base, (steps * STEPS)[:STEPS], frozen)
     assert_follows(run, draw, *expected)
@@ -290,7 +292,7 @@ def flags(layout):
 
 def on_layout(layout, function, *args):
     replicas, stages, _ = LAYOUTS[layout]
-    return on_workers(replicas * stages, function, *args) if layout != "alone" else [function(Crew(), *args)]
+    return on_workers(replicas * stages, function, *args) if layout != "alone" else [function(ProcessGroups(), *args)]
 
 
 def as_one_process(draw, settings, run):
@@ -304,6 +306,6 @@ def as_one_process(draw, settings, run):
     alike = [not draw.apart_at(step) and set(sizes(draw.replicas_at(step))) == {first[0]} for step in range(STEPS)]
     if not (steps := [*alike, False].index(False)):
         return [], [], None
-    train_on(Crew(), out=run, **settings | RESIDENT | {"micro_batch": first[0]})
+    train_on(ProcessGroups(), out=run, **settings | RESIDENT | {"micro_batch": first[0]})
     losses, norms = column(run, "loss")[:steps], column(run, "grad_norm")[:steps]
     return losses, norms, oracle.load(run / "model") if steps == STEPS else None

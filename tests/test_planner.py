@@ -10,11 +10,11 @@ from runs import assert_same, command, train
 from transformers import GPTJConfig, LlamaConfig
 
 import shoestring
-from shoestring.config.sections import Placement
+from shoestring.config.sections import MemoryConfig
 from shoestring.engine.engine import Engine
 from shoestring.planning import hardware
 from shoestring.planning.cost import memory
-from shoestring.planning.plan import spread
+from shoestring.planning.plan import select_offloaded
 from shoestring.planning.planner import fits, make_plan
 from shoestring.run import replanning
 
@@ -67,7 +67,7 @@ def test_what_fits_a_24_gb_card_with_32_gb_of_ram(configs, capsys, name, billion
 def test_a_70b_fits_with_the_disk_and_an_8b_leaves_it_alone(configs, free_disk):
     free_disk(1000 * GIB)
     large, small = (shoestring.plan(configs / name, gpu_memory="23GiB", host_memory="28GiB") for name in ("70b", "8b"))
-    assert large.fits and large.memory.disk_bytes > 4.1 * large.work.parameters - 51 * GIB
+    assert large.fits and large.memory.disk_bytes > 4.1 * large.profile.parameters - 51 * GIB
     assert small.fits and not small.memory.disk_bytes
 
 
@@ -80,18 +80,18 @@ def test_memory_to_spare_goes_to_resident_state_and_less_recomputation(configs):
     small, card, large = (
         shoestring.plan(configs / "8b", gpu_memory=f"{gib}GiB", host_memory="64GiB") for gib in (11, 23, 180)
     )
-    assert small.fits and small.plan.parked_weights
-    assert card.plan.parked_states and not card.plan.parked_weights
-    assert not (large.plan.parked_states or large.plan.parked_inputs or large.plan.recomputed_blocks)
+    assert small.fits and small.plan.offloaded_weights
+    assert card.plan.offloaded_states and not card.plan.offloaded_weights
+    assert not (large.plan.offloaded_states or large.plan.offloaded_inputs or large.plan.recomputed_blocks)
 
 
 def test_every_block_parks_its_share_and_the_embedding_last():
     blocks = [{f"{block}.small": 1, f"{block}.large": 5, f"{block}.middle": 4} for block in range(3)]
     units = [{"embedding": 10}, *blocks, {}]
-    assert [sorted(spread(units, count)) for count in (0, 1)] == [[], ["0.large", "1.large"]]
-    assert spread(units, 2) == {"0.large", "1.large", "2.large", "0.middle", "1.middle"}
-    assert spread(units, 3) == {name for block in blocks for name in block}
-    assert spread(units, 4) == spread(units, 5) == spread(units, 3) | {"embedding"}
+    assert [sorted(select_offloaded(units, count)) for count in (0, 1)] == [[], ["0.large", "1.large"]]
+    assert select_offloaded(units, 2) == {"0.large", "1.large", "2.large", "0.middle", "1.middle"}
+    assert select_offloaded(units, 3) == {name for block in blocks for name in block}
+    assert select_offloaded(units, 4) == select_offloaded(units, 5) == select_offloaded(units, 3) | {"embedding"}
 
 
 def test_a_refusal_names_the_shortfall_and_a_remedy_that_works(configs):
@@ -107,20 +107,20 @@ def test_a_refusal_names_the_shortfall_and_a_remedy_that_works(configs):
 
 
 def test_more_memory_never_stops_a_run_from_fitting(configs):
-    forecast, rng = shoestring.plan(configs / "gpt-j-6b", gpu_memory="23GiB"), random.Random(0)
+    estimate, rng = shoestring.plan(configs / "gpt-j-6b", gpu_memory="23GiB"), random.Random(0)
     outcomes = set()
     for _ in range(25):
-        work = replace(forecast.work, rows=rng.choice([1, 3, 8, 32]), precision=rng.choice(["compact", "exact"]))
+        profile = replace(estimate.profile, rows=rng.choice([1, 3, 8, 32]), precision=rng.choice(["compact", "exact"]))
         machine = replace(
-            forecast.hardware, gpu_budget_bytes=rng.randint(4, 48) * GIB, host_budget_bytes=rng.randint(8, 96) * GIB
+            estimate.hardware, gpu_budget_bytes=rng.randint(4, 48) * GIB, host_budget_bytes=rng.randint(8, 96) * GIB
         )
-        plan = make_plan(work, machine, Placement(), "bf16")
-        outcomes.add(fitting := fits(work, plan, machine))
+        plan = make_plan(profile, machine, MemoryConfig(), "bf16")
+        outcomes.add(fitting := fits(profile, plan, machine))
         if fitting:
-            assert memory(work, plan).gpu_bytes <= machine.gpu_budget_bytes
-            assert plan.micro_rows <= work.rows
+            assert memory(profile, plan).gpu_bytes <= machine.gpu_budget_bytes
+            assert plan.micro_rows <= profile.rows
             larger = replace(machine, gpu_budget_bytes=machine.gpu_budget_bytes + 4 * GIB)
-            assert fits(work, make_plan(work, larger, Placement(), "bf16"), larger)
+            assert fits(profile, make_plan(profile, larger, MemoryConfig(), "bf16"), larger)
     assert outcomes == {True, False}
 
 
@@ -154,11 +154,11 @@ def test_a_container_limit_refuses_a_run(llama, chats, tmp_path, monkeypatch):
 
 
 def test_running_out_of_gpu_memory_gives_a_smaller_plan(configs):
-    forecast = shoestring.plan(configs / "8b", gpu_memory="23GiB", host_memory="64GiB")
-    assert replanning.smaller(forecast).memory.gpu_bytes < 0.9 * forecast.memory.gpu_bytes
+    estimate = shoestring.plan(configs / "8b", gpu_memory="23GiB", host_memory="64GiB")
+    assert replanning.smaller(estimate).memory.gpu_bytes < 0.9 * estimate.memory.gpu_bytes
     with pytest.raises(shoestring.ShoestringError, match="no smaller plan"):
         for _ in range(30):
-            forecast = replanning.smaller(forecast)
+            estimate = replanning.smaller(estimate)
 
 
 def test_a_first_step_that_runs_out_of_memory_starts_again_cleanly(llama, chats, tmp_path, monkeypatch, capsys):
@@ -193,14 +193,14 @@ def test_peak_memory_is_known_where_the_kernel_does_not_list_it(monkeypatch):
 
 
 def test_a_model_just_under_a_billion_parameters_is_named_plainly(configs):
-    forecast = shoestring.plan(configs / "8b", gpu_memory="23GiB")
-    assert "1.00B parameters" in replace(forecast, work=replace(forecast.work, parameters=999_885_952)).lines()[0]
+    estimate = shoestring.plan(configs / "8b", gpu_memory="23GiB")
+    assert "1.00B parameters" in replace(estimate, profile=replace(estimate.profile, parameters=999_885_952)).lines()[0]
 
 
 def test_blocks_that_cannot_be_compiled_do_not_count_towards_repaying_the_compiler(configs):
-    forecast = shoestring.plan(configs / "8b", gpu_memory="23GiB", batch_tokens=2**19, steps=2)
-    assert forecast.plan.compiles_blocks
-    plan = make_plan(replace(forecast.work, routed=True), forecast.hardware, forecast.placement, "bf16")
+    estimate = shoestring.plan(configs / "8b", gpu_memory="23GiB", batch_tokens=2**19, steps=2)
+    assert estimate.plan.compiles_blocks
+    plan = make_plan(replace(estimate.profile, routed=True), estimate.hardware, estimate.placement, "bf16")
     assert not plan.compiles_blocks and not plan.compiles_update
 
 

@@ -68,7 +68,7 @@ def test_a_new_architecture_needs_no_change_to_the_product(chats, monkeypatch):
     torch.manual_seed(0)
     own.ConvForCausalLM(own.ConvConfig(vocab_size=VOCABULARY, hidden_size=32)).save_pretrained("conv")
     tiny_tokenizer().save_pretrained("conv")
-    assert shoestring.plan("conv").plan.splits
+    assert shoestring.plan("conv").plan.layerwise
     run = runs.train("conv", chats, Path("run"), offload="disk", recompute="on", clip_by="model")
     runs.assert_matches(run, oracle.train("conv", runs.examples_by_step("conv", chats), runs.adamw, clip_by="model"))
     shoestring.export(run, "exported")

@@ -20,8 +20,8 @@ from shoestring import atomic
 from shoestring.engine.engine import Engine
 from shoestring.errors import ShoestringError
 from shoestring.models import save
-from shoestring.models.deferring import Stored
-from shoestring.models.description import Description, Training
+from shoestring.models.deferring import LazyTensor
+from shoestring.models.description import Description, TrainingMetadata
 from shoestring.models.load import open_safetensors
 from shoestring.optim.formats import derive_seed
 from shoestring.planning.cost import CHECKPOINT_FILE_BYTES
@@ -35,16 +35,16 @@ def save_checkpoint(
     path: Path,
     engine: Engine,
     description: Description,
-    training: Training,
-    unused: Mapping[str, Stored],
+    training: TrainingMetadata,
+    unused: Mapping[str, LazyTensor],
     facts: Mapping[str, Any],
 ) -> None:
     """Where the replicas differ, it holds the mean of their weights and the first one's optimizer state."""
-    weights, state = engine.holdings.model_shapes, engine.holdings.state_shapes
+    weights, state = engine.params.model_shapes, engine.params.state_shapes
     mean_seed = mean_seed_at(training.step) if engine.replicas_differ else None
     weight_files, state_files = _files(weights), _files(state)
     with _collecting(engine, weight_files + state_files, mean_seed) as shards:
-        if engine.crew.leads:
+        if engine.comm.is_main:
             with _new_folder(path, weights | state) as folder:
                 description.write(folder, training)
                 save.write_files(folder, shards, len(weight_files), unused)
@@ -53,37 +53,37 @@ def save_checkpoint(
 
 
 def save_result(
-    path: Path, engine: Engine, description: Description, training: Training, unused: Mapping[str, Stored]
+    path: Path, engine: Engine, description: Description, training: TrainingMetadata, unused: Mapping[str, LazyTensor]
 ) -> None:
-    weights = engine.holdings.model_shapes
+    weights = engine.params.model_shapes
     files = save.published_files(weights)
     with _collecting(engine, files, None) as shards:
-        if engine.crew.leads:
+        if engine.comm.is_main:
             with _new_folder(path, weights) as folder:
                 description.write(folder, training)
-                save.write_shards(folder, engine.stack.model, shards, len(files), unused)
+                save.write_shards(folder, engine.layered.model, shards, len(files), unused)
 
 
 def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
     """The first worker reads, and hands out. A model that was loaded from the checkpoint has its weights already."""
-    holdings, crew = engine.holdings, engine.crew
+    params, comm = engine.params, engine.comm
     for folder, shapes in {
-        "optimizer": holdings.state_shapes,
-        "": holdings.model_shapes if with_weights else {},
+        "optimizer": params.state_shapes,
+        "": params.model_shapes if with_weights else {},
     }.items():
-        with crew.together():
-            tensors = open_tensors(checkpoint.path / folder, shapes) if crew.leads else {}
+        with comm.raise_on_all_ranks():
+            tensors = open_tensors(checkpoint.path / folder, shapes) if comm.is_main else {}
         for name, like in shapes.items():
-            whole = tensors[name].read() if crew.leads else torch.empty(like.shape, dtype=like.dtype)
-            crew.everyone.broadcast(whole.view(-1).view(torch.uint8))
-            holdings.write(name, whole)
+            whole = tensors[name].read() if comm.is_main else torch.empty(like.shape, dtype=like.dtype)
+            comm.world.broadcast(whole.view(-1).view(torch.uint8))
+            params.load_full_tensor(name, whole)
 
 
 def save_replica(path: Path, engine: Engine) -> None:
     """What only this worker knows, on its own disk: sending it would cost more than training does."""
     shapes, tensor_named = _replica_tensors(engine)
     files = _files(shapes)
-    with engine.crew.together(), _new_folder(path, shapes) as folder:
+    with engine.comm.raise_on_all_ranks(), _new_folder(path, shapes) as folder:
         save.write_files(folder, ({name: tensor_named(name) for name in names} for names in files), len(files))
 
 
@@ -92,7 +92,7 @@ def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> b
     (shapes, tensor_named), saved = _replica_tensors(engine), {}
     with suppress(ShoestringError):
         saved = open_tensors(path, shapes) if checksums(path) == written else {}
-    if not all(engine.crew.everyone.share(bool(saved))):
+    if not all(engine.comm.world.all_gather_object(bool(saved))):
         return False
     for name in shapes:
         tensor_named(name).copy_(saved[name].read())
@@ -109,9 +109,9 @@ def _replica_tensors(engine: Engine) -> tuple[dict[str, Tensor], Callable[[str],
     exchanged = engine.exchange.tensors() if engine.exchange else {}
 
     def tensor_named(name: str) -> Tensor:
-        return exchanged[name] if name in exchanged else engine.holdings.own_tensor(name)
+        return exchanged[name] if name in exchanged else engine.params.local_tensor(name)
 
-    return {name: tensor_named(name).to("meta") for name in (*engine.holdings.own_names(), *exchanged)}, tensor_named
+    return {name: tensor_named(name).to("meta") for name in (*engine.params.local_names(), *exchanged)}, tensor_named
 
 
 def _files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
@@ -121,15 +121,15 @@ def _files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
 @contextmanager
 def _collecting(engine: Engine, files: list[list[str]], mean_seed: int | None) -> Iterator[Shards]:
     """Yields each file's tensors in turn. The workers stay in step even if the first one fails to write them."""
-    buffers = dict(engine.stack.model.named_buffers())  # a mask among them may hold infinities
-    collected = ({name: engine.holdings.read(name, mean_seed) for name in names} for names in files)
+    buffers = dict(engine.layered.model.named_buffers())  # a mask among them may hold infinities
+    collected = ({name: engine.params.full_tensor(name, mean_seed) for name in names} for names in files)
 
     def checked() -> Shards:
         for shard in collected:
-            save.refuse_non_finite({name: tensor for name, tensor in shard.items() if name not in buffers})
+            save.check_finite({name: tensor for name, tensor in shard.items() if name not in buffers})
             yield shard
 
-    with engine.crew.together():
+    with engine.comm.raise_on_all_ranks():
         try:
             yield checked()
         except ShoestringError:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from shoestring.data import UNSCORED, Rows
+from shoestring.data import IGNORE_INDEX, PackedDataset
 from shoestring.engine.engine import Engine
 from shoestring.terminal import progress_bar
 
@@ -50,7 +50,7 @@ class Evaluation(Score):
         return cls.of({name: Score(**score) for name, score in sources.items()})
 
 
-def evaluate(engine: Engine, sources: Mapping[str, Rows], by_length: bool = False) -> Evaluation:
+def evaluate(engine: Engine, sources: Mapping[str, PackedDataset], by_length: bool = False) -> Evaluation:
     """`by_length` spares unpacked rows most of their padding."""
     with progress_bar("Evaluating", sum(map(len, sources.values()))) as advance:
         scores = dict.fromkeys(sources, Score())
@@ -60,12 +60,12 @@ def evaluate(engine: Engine, sources: Mapping[str, Rows], by_length: bool = Fals
     return Evaluation.of(scores)
 
 
-def _score(engine: Engine, rows: Rows, advance: Callable[[int], None]) -> Score:
+def _score(engine: Engine, rows: PackedDataset, advance: Callable[[int], None]) -> Score:
     span, score = engine.plan.for_rows_of(rows.seq_len).rows_at_once, Score()
     for start in range(0, len(rows), span):
         batch = rows.batch(start, min(start + span, len(rows)))
-        loss_sum, guesses = engine.score(batch)
-        targets = batch.targets[batch.targets != UNSCORED]
+        loss_sum, guesses = engine.eval_step(batch)
+        targets = batch.targets[batch.targets != IGNORE_INDEX]
         score += Score(loss_sum, int((guesses == targets).sum()), len(targets))
         advance(len(batch.ids))
     return score

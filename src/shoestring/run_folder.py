@@ -72,7 +72,7 @@ class RunFolder:
     def command(self, name: str) -> str:
         return f"shoestring {name} {shlex.quote(self.path.as_posix())}"
 
-    def refuse_if_used(self) -> None:
+    def check_unused(self) -> None:
         if self.exists:
             raise UserError(
                 f"{self.path} already holds a run. Give --out a new folder, or continue it: {self.command('resume')}"
@@ -114,7 +114,7 @@ class RunFolder:
         """The facts in config.yaml that are not settings."""
         try:
             recorded = yaml.safe_load(self.config_file.read_bytes())[RECORD_KEY]
-            _refuse_newer(recorded["format"], self.path)
+            _check_format_version(recorded["format"], self.path)
         except (OSError, yaml.YAMLError, KeyError, TypeError):
             around = next((run for run in map(RunFolder, self.path.parents) if run.metrics_file.exists()), None)
             reason = f"name {around.path} itself" if around else "it has no config.yaml written by a run"
@@ -248,7 +248,7 @@ class _Damaged(Exception):
 def _open_checkpoint(path: Path) -> Checkpoint:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        _refuse_newer(manifest["format"], path)
+        _check_format_version(manifest["format"], path)
         for name, written_bytes in manifest["files"].items():
             if (found_bytes := (path / name).stat().st_size) != written_bytes:
                 raise _Damaged(f"{name} has {found_bytes:,} of its {written_bytes:,} bytes")
@@ -259,7 +259,7 @@ def _open_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path, manifest)
 
 
-def _refuse_newer(version: int, path: Path) -> None:
+def _check_format_version(version: int, path: Path) -> None:
     if version > FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer shoestring (format {version}). Upgrade to open it.")
 

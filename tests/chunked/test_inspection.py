@@ -8,7 +8,7 @@ import torch
 from tiny import save_tiny_model, tiny_tokenizer
 
 from shoestring import cli
-from shoestring.config.outputs import Reporting
+from shoestring.config.outputs import ReportConfig
 from shoestring.report.heat_maps import HeatMap, freezing_map
 from shoestring.report.reporter import Reporter
 from shoestring.run_folder import RunFolder
@@ -74,7 +74,7 @@ def test_both_halves_are_drawn_in_the_report_and_tensorboard(tmp_path, small, la
 def test_the_freezing_plan_is_drawn_and_survives_a_resume(tmp_path, drawn, capsys):
     folder, draws = RunFolder(tmp_path), {1: [0, 0.5, 1, 0], 4: [0, 1, 0.25, 0]}
     for steps in ((1, 2, 3), (4, 5)):
-        with Reporter(Reporting(), folder, {}, [], []) as report:
+        with Reporter(ReportConfig(), folder, {}, [], []) as report:
             draw = {"active_parameters": 30, "frozen_parameters": 70, "frozen_shares": draws[steps[0]]}
             for line in ({"step": steps[0], **draw}, *({"step": step, "loss": 1.0} for step in steps)):
                 folder.log(line)

@@ -4,11 +4,11 @@ from chunked_oracle import Naive
 from tiny import save_tiny_model, tiny_tokenizer
 
 import shoestring
-from shoestring.config.sections import ModelSettings
+from shoestring.config.sections import ModelConfig
 from shoestring.errors import UserError
-from shoestring.models.build import skeleton
+from shoestring.models.build import meta_model
 from shoestring.models.load import load_model
-from shoestring.models.probe import examine
+from shoestring.models.probe import probe_model
 from shoestring.models.source import find_model
 
 IDS = torch.randint(3, 259, (2, 23), generator=torch.Generator().manual_seed(0))
@@ -16,7 +16,7 @@ IDS = torch.randint(3, 259, (2, 23), generator=torch.Generator().manual_seed(0))
 
 def strongly_guided(small, large, size):
     """A new projection is nearly zero, which would hide a fault in the large half."""
-    model = load_model(find_model(str(small), ModelSettings(guide=str(large), chunk_tokens=size)), torch.float32)
+    model = load_model(find_model(str(small), ModelConfig(guide=str(large), chunk_tokens=size)), torch.float32)
     model.projection.weight.data.normal_(std=0.1)
     return model.eval()
 
@@ -74,13 +74,13 @@ def test_beams_and_padding_cannot_mislead_the_caches(small, large):
 @pytest.mark.parametrize("family", ["gptj", "gpt_neox", "opt", "gemma3_text", "granite"])
 def test_other_families_split(tmp_path, family):
     half = str(save_tiny_model(tmp_path, family))
-    anatomy = examine(find_model(half, ModelSettings(guide=half)))
-    assert anatomy.splits and not anatomy.packs and "projection.weight" in anatomy.bridge
+    structure = probe_model(find_model(half, ModelConfig(guide=half)))
+    assert structure.layerwise and not structure.supports_packing and "projection.weight" in structure.bridge
 
 
 def test_both_halves_grow_and_stay_frozen(small, large):
-    source = find_model(str(small), ModelSettings(guide=str(large), freeze_small=True, from_scratch=True))
-    for model in (skeleton(source.config, 300), load_model(source, torch.bfloat16, 300)):
+    source = find_model(str(small), ModelConfig(guide=str(large), freeze_small=True, from_scratch=True))
+    for model in (meta_model(source.config, 300), load_model(source, torch.bfloat16, 300)):
         assert model.config.large.vocab_size == model.config.small.vocab_size == 320
         assert len(model.large.embed_tokens.weight) == len(model.small.lm_head.weight) == 320
         assert all(weight.requires_grad != name.startswith("small.") for name, weight in model.named_parameters())
@@ -93,7 +93,7 @@ def test_both_halves_grow_and_stay_frozen(small, large):
 )
 def test_halves_that_would_be_wrong_are_refused(tmp_path, large, family, message):
     with pytest.raises(UserError, match=message):
-        examine(find_model(str(save_tiny_model(tmp_path, family)), ModelSettings(guide=str(large))))
+        probe_model(find_model(str(save_tiny_model(tmp_path, family)), ModelConfig(guide=str(large))))
 
 
 def test_mistaken_settings_are_refused(tmp_path, small, chats):

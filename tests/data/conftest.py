@@ -7,7 +7,7 @@ from tiny import tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data import prepare
 
 
@@ -34,7 +34,7 @@ def write():
 def load():
     def load(*sources, tokenizer=None, seed=0, context_tokens=None, **settings):
         tokenizer = tiny_tokenizer() if tokenizer is None else tokenizer
-        return prepare(sources, tokenizer, DataSettings(**settings), seed=seed, context_tokens=context_tokens)
+        return prepare(sources, tokenizer, DataConfig(**settings), seed=seed, context_tokens=context_tokens)
 
     return load
 

@@ -5,7 +5,7 @@ import pytest
 from tiny import tiny_tokenizer
 
 from shoestring import UserError
-from shoestring.data import UNSCORED, holdout
+from shoestring.data import IGNORE_INDEX, holdout
 from shoestring.data.packing import pack_tightly
 
 TOKENIZER = tiny_tokenizer()
@@ -43,8 +43,8 @@ def test_an_epoch_holds_every_example_once_and_targets_stay_inside_them(load, wr
     assert seed < 6 or not batches.packed
     for batch in map(batches.batch_at, range(batches.steps_per_epoch)):
         continues = (batch.positions[:, 1:] > 0) & (np.arange(1, 48) < batch.lengths[:, None])
-        assert (batch.targets[:, :-1] == np.where(continues, batch.ids[:, 1:], UNSCORED)).all()
-        assert (batch.targets[:, -1] == UNSCORED).all()
+        assert (batch.targets[:, :-1] == np.where(continues, batch.ids[:, 1:], IGNORE_INDEX)).all()
+        assert (batch.targets[:, -1] == IGNORE_INDEX).all()
         assert ((np.diff(batch.positions) == 1) | (batch.positions[:, 1:] == 0)).all()
 
 

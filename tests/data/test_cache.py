@@ -8,7 +8,7 @@ import pytest
 from tiny import CHATML, tiny_tokenizer
 
 from shoestring import ShoestringError, UserError
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data import absolute, cache, cache_folder
 
 
@@ -20,7 +20,7 @@ def entries(tmp_path, monkeypatch):
 
 def test_a_second_run_reads_nothing_and_says_the_same(load, write, entries, monkeypatch):
     first = load(write("a.csv", "q;a\n1;one\n2;\n")).summary()
-    monkeypatch.setattr(cache, "Reading", None)
+    monkeypatch.setattr(cache, "RecordReader", None)
     assert load("a.csv").summary() == first
     assert entries()[0].parent.stat().st_mode & 0o077 == 0
 
@@ -73,7 +73,7 @@ def test_fingerprints_and_batches_follow_the_content_not_the_place(load, write, 
     named = {"order": write("order.txt", "3 2 1 0"), "chat_template": write("t.jinja", CHATML)}
     named["eval_data"] = [write("e.txt", "held")]
     first = load("notes/*.md", **named)
-    paths = absolute(DataSettings(**named), ["notes/*.md"])
+    paths = absolute(DataConfig(**named), ["notes/*.md"])
     monkeypatch.chdir("..")
     second = load(*paths.pop("data"), **paths)
     assert second.fingerprints == first.fingerprints

@@ -12,7 +12,7 @@ from tiny import tiny_tokenizer
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data import prepare
 
 # It shows reasoning only in the last reply, so that a conversation needs an example for each.
@@ -161,7 +161,7 @@ def test_a_copy_of_the_training_data_is_refused(load, write, flag, copy):
 
 
 def test_a_run_that_began_with_a_copy_goes_on_without_scoring_it(write):
-    settings = DataSettings(eval_data=[write("a.txt", BOOK)])
+    settings = DataConfig(eval_data=[write("a.txt", BOOK)])
     corpus = prepare(["a.txt"], tiny_tokenizer(), settings, seed=0, context_tokens=None, refuse_copies=False)
     assert (corpus.train_tokens, corpus.held_out("eval", True)) == (len(BOOK) + 1, {})
     assert "not held out after all" in "\n".join(corpus.summary())

@@ -5,8 +5,8 @@ import pytest
 from tiny import tiny_tokenizer
 
 from shoestring import UserError
-from shoestring.config.data import DataSettings
-from shoestring.data import UNSCORED, evaluation_rows, files, tokens
+from shoestring.config.data import DataConfig
+from shoestring.data import IGNORE_INDEX, evaluation_rows, files, tokens
 
 
 def prose(length, words=("the", " cat", " sat", ".", "\n", "\n\n", "  ", " 12345", "'s", " é", "日本語", "\t")):
@@ -23,7 +23,7 @@ def test_eos_is_scored_and_padding_with_the_same_id_is_not(load, write):
     )
     ids = tiny_tokenizer().encode("red fox<eos>")
     assert batch.ids[0].tolist() == ids + [0] * 8
-    assert batch.targets[0].tolist() == ids[1:] + [UNSCORED] * 9
+    assert batch.targets[0].tolist() == ids[1:] + [IGNORE_INDEX] * 9
 
 
 @pytest.mark.parametrize("seq_len", [16, 1024])
@@ -82,7 +82,7 @@ def test_a_long_file_gets_the_ids_of_the_whole(load, write, merging_tokenizer, m
 @pytest.mark.parametrize("stride", [None, 1, 5, 15, 16])
 def test_evaluation_windows(write, stride):
     text = prose(102, "abcdef")
-    ids, settings = tiny_tokenizer().encode(text + "<eos>"), DataSettings(seq_len=16)
+    ids, settings = tiny_tokenizer().encode(text + "<eos>"), DataConfig(seq_len=16)
     rows = evaluation_rows([write("a.txt", text)], tiny_tokenizer(), settings, stride=stride, context_tokens=64)[
         "a.txt"
     ]
@@ -90,12 +90,12 @@ def test_evaluation_windows(write, stride):
     for row, length in enumerate(batch.lengths):
         assert batch.ids[row, :length].tolist() == ids[row * (stride or 16) :][:16]
     expected = [token for at, token in enumerate(ids) if (at % 16 if stride in (None, 16) else at)]
-    assert batch.targets[batch.targets != UNSCORED].tolist() == expected
+    assert batch.targets[batch.targets != IGNORE_INDEX].tolist() == expected
 
 
 def test_a_stride_that_would_skip_tokens_is_refused(write):
     with pytest.raises(UserError, match="--stride"):
-        evaluation_rows([write("a.txt", "abc")], tiny_tokenizer(), DataSettings(seq_len=8), stride=9, context_tokens=64)
+        evaluation_rows([write("a.txt", "abc")], tiny_tokenizer(), DataConfig(seq_len=8), stride=9, context_tokens=64)
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])

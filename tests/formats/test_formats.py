@@ -12,9 +12,9 @@ from tiny import save_tiny_model
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.sections import ModelSettings
+from shoestring.config.sections import ModelConfig
 from shoestring.models import formats
-from shoestring.models.build import skeleton
+from shoestring.models.build import meta_model
 from shoestring.models.formats import files
 from shoestring.models.source import find_model
 
@@ -120,8 +120,8 @@ def test_a_tar_is_read_in_place_one_file_at_a_time(form, one_file, gptj, tmp_pat
         return content
 
     monkeypatch.setattr(files.torch, "load", counting)
-    source = find_model(str(tar), ModelSettings())
-    tensors, scratch = formats.read(source.files, skeleton(source.config)), source.files.folder
+    source = find_model(str(tar), ModelConfig())
+    tensors, scratch = formats.read(source.files, meta_model(source.config)), source.files.folder
     assert not loaded and not list(scratch.glob("*.pt"))
     assert tensors["transformer.h.1.mlp.fc_in.weight"][...].shape == (128, 32) and len(loaded) == one_file
     del source, tensors

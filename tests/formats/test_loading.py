@@ -14,32 +14,32 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Llam
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.sections import ModelSettings
+from shoestring.config.sections import ModelConfig
 from shoestring.models import random_start
 from shoestring.models.load import load_model
-from shoestring.models.naming import as_published, blank_like
+from shoestring.models.naming import meta_copy, to_checkpoint_keys
 from shoestring.models.source import find_model
 
 
 def loaded(folder, dtype=torch.float32, **settings):
     """The model's tensors, and the names of those that were left on the disk."""
-    model = load_model(find_model(str(folder), ModelSettings(**settings)), dtype, unread=(unread := {}))
-    assert all(model.get_parameter(name).untyped_storage().size() <= 4 for name in unread)
-    return model.state_dict() | {name: read() for name, read in unread.items()}, set(unread)
+    model = load_model(find_model(str(folder), ModelConfig(**settings)), dtype, lazy_weights=(lazy_weights := {}))
+    assert all(model.get_parameter(name).untyped_storage().size() <= 4 for name in lazy_weights)
+    return model.state_dict() | {name: read() for name, read in lazy_weights.items()}, set(lazy_weights)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_block_stays_on_the_disk_and_reads_as_transformers_loads_it(family, tmp_path):
     auto_class = AutoModelForImageTextToText if family in TOWERS else AutoModelForCausalLM
     expected = auto_class.from_pretrained(save_tiny_model(tmp_path, family), dtype=torch.bfloat16)
-    tensors, unread = loaded(tmp_path, torch.bfloat16)
+    tensors, lazy_weights = loaded(tmp_path, torch.bfloat16)
     torch.testing.assert_close(tensors, dict(expected.state_dict()), rtol=0, atol=0)
-    assert unread >= {name for name, _ in expected.named_parameters() if ".0." in name or ".1." in name}
+    assert lazy_weights >= {name for name, _ in expected.named_parameters() if ".0." in name or ".1." in name}
 
 
 def test_both_halves_of_a_new_pair_stay_on_the_disk(llama):
-    tensors, unread = loaded(llama, guide=str(llama))
-    assert {"large.layers.1.mlp.up_proj.weight", "small.model.layers.1.mlp.up_proj.weight"} <= unread
+    tensors, lazy_weights = loaded(llama, guide=str(llama))
+    assert {"large.layers.1.mlp.up_proj.weight", "small.model.layers.1.mlp.up_proj.weight"} <= lazy_weights
     assert torch.equal(
         tensors["large.layers.1.mlp.up_proj.weight"], oracle.load(llama).model.layers[1].mlp.up_proj.weight
     )
@@ -51,8 +51,8 @@ def test_a_family_that_changes_its_weights_as_they_load_is_read_whole(llama, mon
             module.weight.data.mul_(2)
 
     monkeypatch.setattr(LlamaPreTrainedModel, "_init_weights", doubling)
-    tensors, unread = loaded(llama)
-    assert not unread
+    tensors, lazy_weights = loaded(llama)
+    assert not lazy_weights
     torch.testing.assert_close(tensors, dict(oracle.load(llama).state_dict()), rtol=0, atol=0)
 
 
@@ -62,15 +62,15 @@ def test_a_family_that_prepares_starting_values_for_loaded_weights_still_streams
             initialization.copy_(module.weight, torch.empty_like(module.weight).uniform_())
 
     monkeypatch.setattr(LlamaPreTrainedModel, "_init_weights", preparing)
-    tensors, unread = loaded(llama)
-    assert "model.layers.0.mlp.up_proj.weight" in unread
+    tensors, lazy_weights = loaded(llama)
+    assert "model.layers.0.mlp.up_proj.weight" in lazy_weights
     torch.testing.assert_close(tensors, dict(oracle.load(llama).state_dict()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "mixtral"])
 def test_published_tensors_are_those_that_transformers_saves(family, tmp_path):
     model = oracle.load(save_tiny_model(tmp_path, family))
-    published = as_published(blank_like(model), model.state_dict())
+    published = to_checkpoint_keys(meta_copy(model), model.state_dict())
     torch.testing.assert_close(published, load_file(tmp_path / "model.safetensors"), rtol=0, atol=0)
 
 
@@ -102,7 +102,7 @@ def publish(tmp_path, monkeypatch):
 
 def test_a_guide_is_found_again_at_its_commit(llama, publish, tmp_path):
     publish(llama, "me/guide", "a" * 40)
-    settings = ModelSettings(guide="me/guide")
+    settings = ModelConfig(guide="me/guide")
     first = find_model(str(llama), settings)
     publish(save_tiny_model(tmp_path / "newer", initializer_range=0.3), "me/guide", "b" * 40)
     again, newest = find_model(str(llama), settings, first.guide.revision), find_model(str(llama), settings)
@@ -127,7 +127,7 @@ def test_a_cached_model_loads_without_a_note_when_the_hub_is_out_of_reach(llama,
 
     snapshot = publish(llama, "me/tea", "a" * 40)
     (snapshot / "generation_config.json").unlink()
-    source = find_model("me/tea", ModelSettings())
+    source = find_model("me/tea", ModelConfig())
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", unreachable)
     monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", unreachable)
@@ -211,7 +211,7 @@ def test_a_models_code_comes_from_the_revision_that_was_named(coded, publish):
     for commit in ("a" * 40, "b" * 40):
         (coded / "own_model.py").write_text(f"{OWN_MODEL}    commit = {commit!r}")
         publish(coded, "me/own", commit)
-    source = find_model("me/own", ModelSettings(revision="a" * 40, trust_remote_code=True))
+    source = find_model("me/own", ModelConfig(revision="a" * 40, trust_remote_code=True))
     assert load_model(source, torch.float32).commit == "a" * 40
 
 

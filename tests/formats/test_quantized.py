@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.sections import ModelSettings
+from shoestring.config.sections import ModelConfig
 from shoestring.models import load
 from shoestring.models.source import find_model
 
@@ -34,10 +34,10 @@ def small_slices(monkeypatch):
 
 def loaded(folder, dtype=torch.float32):
     """The model's tensors. It also checks that every block's weights were left on the disk."""
-    unread = {}
-    model = load.load_model(find_model(str(folder), ModelSettings()), dtype, unread=unread)
-    assert set(unread) >= {name for name, _ in model.named_parameters() if ".layers." in name}
-    return model.state_dict() | {name: read() for name, read in unread.items()}
+    lazy_weights = {}
+    model = load.load_model(find_model(str(folder), ModelConfig()), dtype, lazy_weights=lazy_weights)
+    assert set(lazy_weights) >= {name for name, _ in model.named_parameters() if ".layers." in name}
+    return model.state_dict() | {name: read() for name, read in lazy_weights.items()}
 
 
 def assert_equal(tensors, model):
@@ -219,7 +219,7 @@ def test_a_quantized_release_is_planned_from_its_config_alone(gpt_oss, tmp_path)
     shutil.copy(gpt_oss / "config.json", tmp_path)
     quantized = shoestring.plan(tmp_path)
     change_config(tmp_path, quantization_config=None)
-    assert quantized.work.parameters == shoestring.plan(tmp_path).work.parameters > 0
+    assert quantized.profile.parameters == shoestring.plan(tmp_path).profile.parameters > 0
 
 
 @pytest.mark.parametrize(
@@ -296,7 +296,7 @@ def test_separate_parts_are_named_and_stored_buffers_are_not(llama, tmp_path, ca
     change_config(model, num_nextn_predict_layers=1)
     assert_equal(loaded(model), oracle.load(llama))
     assert "neither runs nor trains: model.layers.2.eh_proj.weight and 1 more" in capsys.readouterr().err
-    unused = load.unused_tensors(find_model(str(model), ModelSettings()), torch.float32)
+    unused = load.unused_tensors(find_model(str(model), ModelConfig()), torch.float32)
     torch.testing.assert_close({name: stored.read() for name, stored in unused.items()}, parts, rtol=0, atol=0)
 
 

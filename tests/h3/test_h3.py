@@ -11,12 +11,12 @@ from tiny import VOCABULARY, tiny_tokenizer
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.sections import ModelSettings
-from shoestring.models.build import skeleton
+from shoestring.config.sections import ModelConfig
+from shoestring.models.build import meta_model
 from shoestring.models.h3 import H3Config, H3ForCausalLM
 from shoestring.models.h3.ssm import Diagonal, Shift
 from shoestring.models.load import load_model
-from shoestring.models.probe import examine
+from shoestring.models.probe import probe_model
 from shoestring.models.source import find_model
 
 WIDTH, DEPTH, HEADS, ATTENDS = 16, 3, 2, 1
@@ -164,7 +164,7 @@ def test_what_a_checkpoint_does_not_say_is_never_guessed(tokenizer, tmp_path):
     tensors = published_tensors() | {"backbone.layers.1.mixer.rotary_emb.scale": torch.ones(4)}
     torch.save(tensors, tmp_path / "model.pt")
     with pytest.raises(UserError, match=f"--architecture h3:width={WIDTH},layers={DEPTH},heads=N,attention=1"):
-        find_model(str(tmp_path), ModelSettings())
+        find_model(str(tmp_path), ModelConfig())
     with pytest.raises(UserError, match=r"no place for.*rotary"):
         shoestring.export(tmp_path, tmp_path / "out", architecture=SIZE, tokenizer=tokenizer)
 
@@ -177,7 +177,7 @@ def test_a_published_size_is_known_by_its_shapes(tmp_path, monkeypatch):
         "embeddings.word_embeddings.weight": torch.zeros(1).expand(50264, 768)
     }
     torch.save({f"backbone.{name}": tensor for name, tensor in tensors.items()}, tmp_path / "model.pt")
-    configs = [find_model(name, ModelSettings()).config for name in (str(tmp_path), "danfu09/H3-125M")]
+    configs = [find_model(name, ModelConfig()).config for name in (str(tmp_path), "danfu09/H3-125M")]
     assert configs[0] == configs[1] and configs[0].num_attention_heads == 12
 
 
@@ -185,8 +185,8 @@ def test_a_published_size_is_known_by_its_shapes(tmp_path, monkeypatch):
     ("name", "parameters"), [("h3-125m", 125e6), ("H3-355M", 355e6), ("h3-1.3b", 1.3e9), ("h3-2.7b", 2.7e9)]
 )
 def test_sizes_have_short_names(name, parameters):
-    config = find_model(name, ModelSettings(from_scratch=True)).config
-    assert skeleton(config).num_parameters() == pytest.approx(parameters, rel=0.03)
+    config = find_model(name, ModelConfig(from_scratch=True)).config
+    assert meta_model(config).num_parameters() == pytest.approx(parameters, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -203,9 +203,9 @@ def test_a_wrong_size_is_explained(name, from_scratch, message):
 
 
 def test_it_starts_as_published_and_splits_but_does_not_pack(tokenizer):
-    source = find_model(SIZE, ModelSettings(from_scratch=True, tokenizer=tokenizer))
-    anatomy, block = examine(source), load_model(source, torch.bfloat16).layers[0]
-    assert (anatomy.splits, anatomy.packs) == (True, False)
+    source = find_model(SIZE, ModelConfig(from_scratch=True, tokenizer=tokenizer))
+    structure, block = probe_model(source), load_model(source, torch.bfloat16).layers[0]
+    assert (structure.layerwise, structure.supports_packing) == (True, False)
     shift, diagonal = block.mixer.shift, block.mixer.diagonal
     assert shift.B.view(WIDTH, 64).tolist() == [[1] + [0] * 63] * WIDTH and 0.1 < shift.C.abs().max() <= 1 / 8
     torch.testing.assert_close(diagonal.A_imag.data, (math.pi * torch.arange(32)).repeat(WIDTH))
@@ -255,7 +255,7 @@ def test_a_config_cannot_bring_code_along(h3, tmp_path):
     config = json.loads((h3 / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "own.py").write_text("raise SystemExit('the code ran')")
-    assert type(skeleton(find_model(str(tmp_path), ModelSettings()).config)) is H3ForCausalLM
+    assert type(meta_model(find_model(str(tmp_path), ModelConfig()).config)) is H3ForCausalLM
 
 
 def test_it_learns_associative_recall_with_no_attention(tokenizer, tmp_path):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, 
 import shoestring
 from shoestring import UserError, cli
 from shoestring.generation import seating, speaker
-from shoestring.generation.spelling import Spelling
+from shoestring.generation.spelling import IncrementalDetokenizer
 
 GREEDY = {"temperature": 0, "echo": False}
 
@@ -165,14 +165,14 @@ def test_a_model_too_large_for_the_gpu_runs_unrounded_on_the_cpu(taught, lesson,
 def test_models_that_do_not_fit_together_take_turns(taught, lesson, monkeypatch, capsys):
     settings = GREEDY | {"compare": True, "max_tokens": 20, "device": "cpu"}
     together = shoestring.chat(taught, ["Tea?", "More?"], **settings)
-    detect, load, loaded = seating.detect, speaker.load_seated, weakref.WeakSet()
+    detect, load, loaded = seating.detect, speaker.load_for_inference, weakref.WeakSet()
 
     def alone(*arguments):
         assert not loaded
         loaded.add(model := load(*arguments))
         return model
 
-    monkeypatch.setattr(speaker, "load_seated", alone)
+    monkeypatch.setattr(speaker, "load_for_inference", alone)
     room = int(1.5 * (taught / "model" / "model.safetensors").stat().st_size)
     monkeypatch.setattr(seating, "detect", lambda placement: replace(detect(placement), host_budget_bytes=room))
     in_turns = shoestring.chat(taught, ["Tea?", "More?"], **settings)
@@ -184,7 +184,7 @@ def test_streamed_text_keeps_spaces_and_split_characters():
     core = Tokenizer(models.BPE({"▁a": 0, "▁": 1, "<0xC3>": 2, "<0xA9>": 3}, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     core.decoder = decoders.Sequence(steps)
-    spelling, pieces = Spelling(PreTrainedTokenizerFast(tokenizer_object=core), (0,)), []
+    spelling, pieces = IncrementalDetokenizer(PreTrainedTokenizerFast(tokenizer_object=core), (0,)), []
     for token in (0, 1, 2, 3, 2, 3, 1, 1, 0):
         piece, spelling = spelling.add(token)
         pieces.append(piece)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shoestring
 from shoestring import ShoestringError, UserError
-from shoestring.config.outputs import Reporting
+from shoestring.config.outputs import ReportConfig
 from shoestring.report import reporter, trackers
 from shoestring.report.reporter import Reporter
 from shoestring.run_folder import RunFolder
@@ -50,7 +50,7 @@ def losses(run):
 
 
 def test_the_headline_is_the_score_of_the_weights_that_the_result_holds(tmp_path):
-    with Reporter(Reporting(), RunFolder(tmp_path), {"data": []}, [], []) as report:
+    with Reporter(ReportConfig(), RunFolder(tmp_path), {"data": []}, [], []) as report:
         for step, perplexity in ((0, 30.0), (5, 8.0), (10, 20.0)):
             report.log({"step": step, "perplexity": perplexity})
         report.log({"step": 10, "model_step": 5})
@@ -80,7 +80,7 @@ def test_the_page_shows_the_models_guesses_and_users_text_stays_text(train):
 
 def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
     folder = RunFolder(tmp_path)
-    with Reporter(Reporting(), folder, {}, [], []) as report:
+    with Reporter(ReportConfig(), folder, {}, [], []) as report:
         for step in range(1, 100_001):
             report.log({"step": step, "loss": {777: 10.0, 778: float("nan"), 779: None}.get(step, 2.0), "lr": 0.0})
         report.write()
@@ -90,7 +90,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(tmp_path):
 
 
 def test_a_run_that_went_past_its_best_says_where_that_was(tmp_path):
-    with Reporter(Reporting(), RunFolder(tmp_path), {}, [], []) as report:
+    with Reporter(ReportConfig(), RunFolder(tmp_path), {}, [], []) as report:
         for step, perplexity in ((0, 30.0), (10, 12.0), (20, 15.0)):
             report.log({"step": step, "perplexity": perplexity})
         report.write()

@@ -172,4 +172,4 @@ def test_the_plan_knows_the_layouts(tmp_path):
         assert sharded.memory.gpu[part] == pytest.approx(alone.memory.gpu[part] / 4, rel=1e-3)
         assert piped.memory.gpu[part] < alone.memory.gpu[part] / 3
     assert piped.plan.stage_starts == (0, 9, 18, 27)  # the head costs as much as two blocks
-    assert planned(workers=2, sync="trickle").memory.host["replica sync"] > 2 * 4 * alone.work.parameters
+    assert planned(workers=2, sync="trickle").memory.host["replica sync"] > 2 * 4 * alone.profile.parameters

@@ -20,8 +20,8 @@ from shoestring import ShoestringError
 from shoestring.config import Config
 from shoestring.parallel import network, supervisor
 from shoestring.parallel.circle import News
-from shoestring.parallel.crew import Crew
-from shoestring.parallel.seat import Seat
+from shoestring.parallel.crew import ProcessGroups
+from shoestring.parallel.seat import RankInfo
 from shoestring.planning.hardware import detect
 from shoestring.run import setup
 
@@ -96,7 +96,7 @@ def test_a_silent_machine_is_noted_and_then_given_up(capsys):
 
 def test_a_worker_that_only_lost_its_peer_is_not_blamed():
     crash = {"time": 0, "crash": "Traceback:\nRuntimeError: [pair.cc:553] Connection closed by peer [10.0.0.2]:1746.\n"}
-    assert supervisor._cause([Seat(0, 2, 0, 1, "")], [1], [crash]) == ("Another worker died", "")
+    assert supervisor._cause([RankInfo(0, 2, 0, 1, "")], [1], [crash]) == ("Another worker died", "")
 
 
 def test_the_interface_follows_the_route():
@@ -109,8 +109,8 @@ def test_unlike_machines_plan_for_what_both_have(monkeypatch):
     own = replace(detect(config.placement), has_bf16=True, host_budget_bytes=8000)
     other = asdict(own) | {"has_bf16": False, "host_budget_bytes": 9000}
     monkeypatch.setattr(setup, "detect", lambda *_: own)
-    everyone = mock.MagicMock(**{"__len__.return_value": 4})
+    world = mock.MagicMock(**{"__len__.return_value": 4})
     # The first worker has a machine to itself, and three share the other.
-    everyone.share.side_effect = [[1, 3, 3, 3], [None] * 4, [asdict(own), other, other, other]]
-    hardware, _ = setup.survey(config, Crew(everyone))
+    world.share.side_effect = [[1, 3, 3, 3], [None] * 4, [asdict(own), other, other, other]]
+    hardware, _ = setup.gather_hardware(config, ProcessGroups(world))
     assert (hardware.has_bf16, hardware.host_budget_bytes) == (False, 3000)

@@ -8,7 +8,7 @@ from runs import SEQ_LEN, adamw, assert_matches, assert_same, column, examples_b
 
 from shoestring.config import Config
 from shoestring.parallel.codec import Codec
-from shoestring.parallel.exchange import Method
+from shoestring.parallel.exchange import SyncMethod
 
 FIVE_ROWS = {"batch_tokens": 5 * SEQ_LEN}
 
@@ -41,14 +41,14 @@ def test_one_bit_is_the_sign_times_the_groups_mean_size():
 
 @pytest.mark.parametrize(("sync", "bits"), [("cocktail", 0.1825), ("trickle", 0.0804)])
 def test_messages_take_the_stated_bits_a_parameter(sync, bits):
-    method = Method.of(Config.load(sync=sync).syncing)
+    method = SyncMethod.of(Config.load(sync=sync).syncing)
     assert 8 * method.codec.encode(torch.ones(1, 64000)).nbytes / 64000 / method.stride == pytest.approx(bits, rel=1e-3)
 
 
 @pytest.mark.parametrize("codec", [Codec(0.2, 4), Codec(1, 1), Codec(1, 32)])
 def test_the_exchange_loses_nothing(codec):
     stride = 1 if codec.bits == 32 else 3
-    results = on_workers(3, exchange_random_steps, Method(stride, codec, gain=1.0))
+    results = on_workers(3, exchange_random_steps, SyncMethod(stride, codec, gain=1.0))
     own, stepped, shared, residuals = ([torch.from_numpy(each) for each in part] for part in zip(*results, strict=True))
     assert all(torch.equal(each, shared[0]) for each in shared)
     residual, mean = torch.cat(residuals, dim=1).T.flatten()[:1001], torch.stack(stepped).mean(0)

@@ -54,7 +54,7 @@ def test_every_tensor_and_the_step_are_restored(released, monkeypatch, name):
     saved = tensors_in(run / SAVED, "**/*.safetensors")
 
     def watched_step(engine, batch, steps_done, *args):
-        found[steps_done] = {name: engine.holdings.read(name).cpu().clone() for name in saved}
+        found[steps_done] = {name: engine.params.full_tensor(name).cpu().clone() for name in saved}
         return real_step(engine, batch, steps_done, *args)
 
     monkeypatch.setattr(Engine, "step", watched_step)
@@ -124,7 +124,7 @@ def test_a_run_whose_tokens_are_now_corrected_is_offered_a_way_on(released_later
     saved, real_step, found = tensors_in(run / SAVED, "**/*.safetensors"), Engine.step, {}
 
     def watched_step(engine, batch, steps_done, *args):
-        found[steps_done] = {name: engine.holdings.read(name).cpu().clone() for name in saved}
+        found[steps_done] = {name: engine.params.full_tensor(name).cpu().clone() for name in saved}
         return real_step(engine, batch, steps_done, *args)
 
     monkeypatch.setattr(Engine, "step", watched_step)

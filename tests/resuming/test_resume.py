@@ -26,9 +26,9 @@ from tiny import save_tiny_model
 
 import shoestring
 from shoestring.config import Config
-from shoestring.config.sections import Saving
+from shoestring.config.sections import CheckpointConfig
 from shoestring.evaluate import Evaluation, Score
-from shoestring.parallel.crew import Crew
+from shoestring.parallel.crew import ProcessGroups
 from shoestring.run import launch, session
 from shoestring.run.cadence import save_interval_seconds
 from shoestring.run_folder import RunFolder
@@ -211,13 +211,13 @@ def test_a_time_limit_leaves_a_model_and_a_way_on(llama, chats, tmp_path):
 
 def test_the_time_limit_counts_from_before_a_restart(llama, chats, tmp_path):
     config = Config.load(model=llama, data=chats, out=tmp_path / "run", **PLAIN, time_limit="1h")
-    result = launch.start(config, Crew(), launch.Attempt(began_at=time.time() - 3600))
+    result = launch.start_run(config, ProcessGroups(), launch.Attempt(began_at=time.time() - 3600))
     assert (result.step, result.finished) == (1, False)
 
 
 def test_slow_saves_are_spaced_out_unless_an_interval_is_given():
-    assert [save_interval_seconds(Saving(), seconds) for seconds in (0, 60, 1200)] == [900, 900, 12000]
-    assert save_interval_seconds(Saving(save_interval="5m"), 1200) == 300
+    assert [save_interval_seconds(CheckpointConfig(), seconds) for seconds in (0, 60, 1200)] == [900, 900, 12000]
+    assert save_interval_seconds(CheckpointConfig(save_interval="5m"), 1200) == 300
 
 
 def test_a_checkpoint_that_is_scored_later_says_so_and_stays_whole(llama, chats, tmp_path):

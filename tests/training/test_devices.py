@@ -24,7 +24,7 @@ from transformers.integrations import flex_attention as transformers_flex
 import shoestring
 from shoestring.config import Config
 from shoestring.engine.disk import Disk
-from shoestring.engine.parking import Bus
+from shoestring.engine.parking import CopyStreams
 from shoestring.models import attention
 from shoestring.run import loading, replanning, setup
 
@@ -122,10 +122,10 @@ def install(monkeypatch, llama):
 
 def test_a_t4_keeps_qwen3_off_colabs_disk(configs, install):
     install(T4)
-    forecast = shoestring.plan(configs / "qwen3-1.7b", host_memory="11GiB")
-    plan = forecast.plan
+    estimate = shoestring.plan(configs / "qwen3-1.7b", host_memory="11GiB")
+    plan = estimate.plan
     assert (plan.precision, plan.compute, plan.attention) == ("compact", "fp16", "own")
-    assert forecast.fits and forecast.memory.disk_bytes == 0
+    assert estimate.fits and estimate.memory.disk_bytes == 0
     assert plan.repeats_kv
     # torch would run an update of bf16 weights uncompiled there, on whole tensors and without a word to the plan.
     assert plan.compiles_blocks and not plan.compiles_update
@@ -227,18 +227,18 @@ def test_without_triton_nothing_is_planned_as_compiled(configs, install):
 
 def test_a_cpu_without_a_compiler_knows_it_while_planning(llama, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    forecast = shoestring.plan(llama, compile="on")
-    assert not forecast.plan.compiles_update
-    assert "compiles nothing, since that needs a C++ compiler" in "\n".join(forecast.lines())
+    estimate = shoestring.plan(llama, compile="on")
+    assert not estimate.plan.compiles_update
+    assert "compiles nothing, since that needs a C++ compiler" in "\n".join(estimate.lines())
 
 
 def test_a_resume_on_another_card_does_not_keep_kernels_that_it_lacks(configs, install):
     install(RTX_3090)
     first = shoestring.plan(configs / "gemma", compile="on", batch_tokens=2048)
-    assert replanning.like_before(first, vars(first.plan), first.placement).plan == first.plan
+    assert replanning.reuse_saved_plan(first, vars(first.plan), first.placement).plan == first.plan
     install(RTX_3090, triton=False)
     second = shoestring.plan(configs / "gemma", compile="on", batch_tokens=2048)
-    plan = replanning.like_before(second, vars(first.plan), first.placement).plan
+    plan = replanning.reuse_saved_plan(second, vars(first.plan), first.placement).plan
     assert (plan.compiles_blocks, plan.attention, plan.micro_rows) == (False, "own", first.plan.micro_rows)
 
 
@@ -337,8 +337,8 @@ def driver(monkeypatch):
 
 
 def test_a_cap_on_pinned_memory_is_not_taken_for_the_gpus_memory(driver, capsys):
-    bus = Bus(torch.device("cuda", 0))
-    buffers = [bus.host_buffer(32 * MIB) for _ in range(9)]
+    streams = CopyStreams(torch.device("cuda", 0))
+    buffers = [streams.host_buffer(32 * MIB) for _ in range(9)]
     assert all(len(buffer) == 32 * MIB and not buffer.any() for buffer in buffers)
     driver.launch()  # the next kernel finds no error waiting
     assert sum(driver.pinned.values()) == 64 * MIB  # which leaves torch room to pin its own
@@ -350,7 +350,7 @@ def test_a_cap_on_pinned_memory_is_not_taken_for_the_gpus_memory(driver, capsys)
 def test_the_disks_thread_uses_its_workers_gpu(driver, tmp_path, monkeypatch):
     chosen = {}
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: chosen.update({threading.get_ident(): device}))
-    Disk(Bus(torch.device("cuda", 1)), tmp_path).shelf(4096).contents()
+    Disk(CopyStreams(torch.device("cuda", 1)), tmp_path).shelf(4096).contents()
     assert list(chosen.values()) == [torch.device("cuda", 1)]
     assert threading.get_ident() not in chosen
 

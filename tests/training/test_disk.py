@@ -17,8 +17,8 @@ def test_a_state_larger_than_the_budget_trains_within_it(chats, tmp_path):
     job = PLAIN | settings | {"model": str(model), "data": str(chats), "out": "run", "host_memory": budget}
     script = f"import shoestring; shoestring.train(**{job})"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    run, forecast = tmp_path / "run", shoestring.plan(model, chats, **PLAIN | settings)
-    assert forecast.work.checkpoint_bytes > 2 * room and max(column(run, "host_bytes")) < budget
+    run, estimate = tmp_path / "run", shoestring.plan(model, chats, **PLAIN | settings)
+    assert estimate.profile.checkpoint_bytes > 2 * room and max(column(run, "host_bytes")) < budget
     assert RunFolder(run).recorded()["plan"]["states_on_disk"]
     assert_same(run, train(model, chats, tmp_path / "resident", offload="none", **settings))
 

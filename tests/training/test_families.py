@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tiny import FAMILIES, save_tiny_model
 
 import shoestring
-from shoestring.engine.passes import Passes
+from shoestring.engine.passes import LayerSchedule
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -32,13 +32,15 @@ def test_packed_rows_learn_what_separate_examples_do(model, chats, tmp_path):
 
 
 def test_only_the_model_whose_blocks_share_state_runs_whole(model):
-    assert shoestring.plan(model).plan.splits == ("gemma3n" not in model.name)
+    assert shoestring.plan(model).plan.layerwise == ("gemma3n" not in model.name)
 
 
 def test_eval_takes_several_short_examples_in_the_room_of_one_row(model, chats, monkeypatch):
-    (examples,), shapes, enter = examples_by_step(model, chats, 12), [], Passes.forward
+    (examples,), shapes, enter = examples_by_step(model, chats, 12), [], LayerSchedule.forward
     monkeypatch.setattr(
-        Passes, "forward", lambda self, wave: (shapes.extend(m.ids.shape for m in wave.micros), enter(self, wave))
+        LayerSchedule,
+        "forward",
+        lambda self, wave: (shapes.extend(m.ids.shape for m in wave.micros), enter(self, wave)),
     )
     score = shoestring.eval(model, chats, seq_len=4 * SEQ_LEN, micro_batch=1)
     assert len(shapes) <= 4 and all(shape.numel() <= 4 * SEQ_LEN for shape in shapes)

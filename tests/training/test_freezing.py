@@ -39,8 +39,8 @@ def gptj(tmp_path_factory):
 )
 def test_an_oracle_given_the_same_draws_matches(wide, chats, tmp_path, freezing, offload):
     settings = freezing | {"freeze_every": 2, "weight_decay": 0.1}
-    freezer = shoestring.plan(wide, **settings).work.freezer
-    draws = [freezer.frozen_at(step) for step in range(6)]
+    freeze_schedule = shoestring.plan(wide, **settings).profile.freeze_schedule
+    draws = [freeze_schedule.frozen_at(step) for step in range(6)]
     run = train(wide, chats, tmp_path / "run", epochs=2, offload=offload, eps=1e-4, **settings)
     expected = oracle.train(
         wide, examples_by_step(wide, chats) * 2, lambda model: adamw(model, weight_decay=0.1, eps=1e-4), frozen=draws
@@ -63,16 +63,16 @@ def test_a_resume_keeps_the_draws_and_weights_that_never_train_have_no_state(wid
 
 
 def test_random_freezes_two_thirds_of_gpt_j(gptj):
-    freezer = shoestring.plan(gptj, freeze="random", freeze_every=1).work.freezer
-    draws = [freezer.summary_at(step) for step in range(300)]
+    freeze_schedule = shoestring.plan(gptj, freeze="random", freeze_every=1).profile.freeze_schedule
+    draws = [freeze_schedule.summary_at(step) for step in range(300)]
     shares = [draw["frozen_parameters"] / (draw["frozen_parameters"] + draw["active_parameters"]) for draw in draws]
     assert sum(shares) / len(shares) == pytest.approx(0.67, abs=0.005)
     assert all(draw["frozen_shares"][index] == 0 for draw in draws for index in (0, 1, -2, -1))
 
 
 def test_a_chunked_models_embeddings_and_projection_always_train(wide):
-    freezer = shoestring.plan(wide, guide=wide, freeze="blocks", freeze_every=1).work.freezer
-    frozen = frozenset().union(*map(freezer.frozen_at, range(10)))
+    freeze_schedule = shoestring.plan(wide, guide=wide, freeze="blocks", freeze_every=1).profile.freeze_schedule
+    frozen = frozenset().union(*map(freeze_schedule.frozen_at, range(10)))
     assert frozen and all(".layers." in name for name in frozen)
 
 
@@ -80,10 +80,10 @@ def test_the_plan_counts_what_freezing_saves(gptj):
     full, static, blocks = (
         shoestring.plan(gptj, gpu_memory="23GiB", freeze=kind, compile="off") for kind in ("none", "static", "blocks")
     )
-    assert static.work.checkpoint_bytes - static.work.weight_bytes < 0.4 * (
-        full.work.checkpoint_bytes - full.work.weight_bytes
+    assert static.profile.checkpoint_bytes - static.profile.weight_bytes < 0.4 * (
+        full.profile.checkpoint_bytes - full.profile.weight_bytes
     )
-    full, static, blocks = (step_seconds(each.work, each.plan, DESKTOP_GPU) for each in (full, static, blocks))
+    full, static, blocks = (step_seconds(each.profile, each.plan, DESKTOP_GPU) for each in (full, static, blocks))
     assert blocks < full / 1.2 and static < full / 1.1
 
 

@@ -97,7 +97,7 @@ def test_a_vision_tower_is_kept_but_not_trained(chats, tmp_path):
     oracle.AutoModelForCausalLM.from_config(config).save_pretrained(model)
     tiny_tokenizer().save_pretrained(model)
     run = train(model, chats, tmp_path / "run", offload="host", clip_by="model")
-    assert shoestring.plan(model).plan.splits
+    assert shoestring.plan(model).plan.layerwise
     assert_matches(run, oracle.train(model, examples_by_step(model, chats), adamw, clip_by="model"))
     assert weights(run).keys() == load_file(model / "model.safetensors").keys()
 
@@ -131,7 +131,7 @@ def test_a_head_that_only_the_text_config_unties_stays_untied(chats, tmp_path):
 def test_a_table_of_fixed_positions_is_placed_with_the_embeddings(tmp_path):
     sizes = {"d_model": 32, "decoder_layers": 2, "encoder_layers": 2, "decoder_attention_heads": 4}
     AutoConfig.for_model("pegasus", **sizes, is_encoder_decoder=False, is_decoder=True).save_pretrained(tmp_path)
-    assert shoestring.plan(tmp_path).work.idle_parameters == 0
+    assert shoestring.plan(tmp_path).profile.idle_parameters == 0
 
 
 def test_an_encoder_that_cannot_be_narrowed_is_still_refused(chats, tmp_path, monkeypatch):

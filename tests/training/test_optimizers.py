@@ -9,8 +9,8 @@ from tiny import save_tiny_model
 
 from shoestring.config import Config
 from shoestring.optim import formats
-from shoestring.optim.guard import Guard
-from shoestring.optim.rule import Operands, Rule, coefficients, state_bytes, state_shapes, step_numbers, update
+from shoestring.optim.guard import LossScaler
+from shoestring.optim.rule import UpdateArgs, UpdateRule, coefficients, state_bytes, state_shapes, step_numbers, update
 
 CPU = torch.device("cpu")
 
@@ -81,19 +81,21 @@ def bits(shape, seed):
 def test_rounding_is_right_on_average():
     value = torch.randn(8, 64, generator=torch.Generator().manual_seed(0)).exp() * torch.tensor([1, -1]).repeat(32)
     draws = [bits(value.shape, seed) for seed in range(2000)]
-    weights = torch.stack([formats.round_to_bf16(value, noise) for noise in draws])
+    weights = torch.stack([formats.stochastic_round_bf16(value, noise) for noise in draws])
     assert torch.equal(weights, weights.bfloat16().float())
     torch.testing.assert_close(weights.mean(0), value, rtol=4e-4, atol=0)  # a twentieth of bf16's spacing
-    means = torch.stack([formats.decode_mean(*formats.encode_mean(value, noise)) for noise in draws])
+    means = torch.stack([formats.dequantize_exp_avg(*formats.quantize_exp_avg(value, noise)) for noise in draws])
     torch.testing.assert_close(means.mean(0), value, rtol=0.02, atol=0)
-    squares = torch.stack([formats.decode_square(*formats.encode_square(value**2, noise)) for noise in draws])
+    squares = torch.stack(
+        [formats.dequantize_exp_avg_sq(*formats.quantize_exp_avg_sq(value**2, noise)) for noise in draws]
+    )
     torch.testing.assert_close(squares.mean(0), value**2, rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize("precision", ["exact", "compact"])
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "sgd", "momentum": 0.9, "nesterov": True}])
 def test_a_skipped_update_changes_nothing(precision, settings):
-    rule, generator = Rule.of(Config.load(**settings).learning), torch.Generator().manual_seed(0)
+    rule, generator = UpdateRule.of(Config.load(**settings).learning), torch.Generator().manual_seed(0)
     weight = torch.randn(4, 64, generator=generator).to(torch.bfloat16 if precision == "compact" else torch.float32)
     state = {
         name: torch.zeros(shape, dtype=dtype) for name, (shape, dtype) in state_shapes(rule, (4, 64), precision).items()
@@ -103,7 +105,7 @@ def test_a_skipped_update_changes_nothing(precision, settings):
         numbers = step_numbers(lr=0.1, limit=1, loss_scale=1, idle=False, device=CPU)
         (scalars,) = coefficients(rule, numbers, gradient.square().sum(), [torch.zeros(())])
         noise = formats.draw_noise(weight.shape, seed, CPU) if precision == "compact" else None
-        update(rule, scalars, Operands(weight, gradient, state, 0.1, noise))
+        update(rule, scalars, UpdateArgs(weight, gradient, state, 0.1, noise))
         return {name: tensor.clone() for name, tensor in (state | {"weight": weight}).items()}
 
     before = apply(torch.randn(4, 64, generator=generator), 0)
@@ -112,14 +114,14 @@ def test_a_skipped_update_changes_nothing(precision, settings):
 
 
 def test_compact_takes_a_little_over_four_bytes_a_parameter():
-    rule = Rule.of(Config.load().learning)
+    rule = UpdateRule.of(Config.load().learning)
     assert 2 + state_bytes(rule, (4096, 4096), "compact") / 4096**2 == 4.125
     assert 4 + state_bytes(rule, (4096, 4096), "exact") / 4096**2 == 12
 
 
 def test_the_loss_scale_grows_back_after_clean_steps():
-    guard = Guard.for_compute("fp16").after(skipped=True, finite_loss=True)
+    guard = LossScaler.for_compute("fp16").after(skipped=True, finite_loss=True)
     assert guard.loss_scale == 2**15
     for _ in range(1000):
         guard = guard.after(skipped=False, finite_loss=True)
-    assert (guard.loss_scale, guard.skipped_steps, guard.gave_up) == (2**16, 1, False)
+    assert (guard.loss_scale, guard.skipped_steps, guard.diverged) == (2**16, 1, False)

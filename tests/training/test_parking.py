@@ -8,10 +8,10 @@ from runs import ON_GPU, assert_same, train
 from tiny import save_tiny_model
 
 from shoestring.engine import engine
-from shoestring.engine.parking import Bus
+from shoestring.engine.parking import CopyStreams
 
 
-class LateBus(Bus):
+class LateBus(CopyStreams):
     """A copy happens only when something waits for it, and until then its target holds NaNs."""
 
     def __init__(self, device):
@@ -43,7 +43,7 @@ def test_every_use_waits_for_its_copy(chats, tmp_path, monkeypatch, family, sett
     model = save_tiny_model(tmp_path / "model", family)
     settings = settings | {"offload": "host", "micro_batch": 2, "holdout": 0.2, "eval_every": 1}
     prompt = train(model, chats, tmp_path / "prompt", **settings)
-    monkeypatch.setattr(engine, "Bus", LateBus)
+    monkeypatch.setattr(engine, "CopyStreams", LateBus)
     assert_same(train(model, chats, tmp_path / "late", **settings), prompt)
 
 
@@ -64,9 +64,9 @@ def test_only_a_few_blocks_are_on_the_device_at_once(chats, tmp_path):
 def test_pinned_memory_is_not_rounded_up():
     import psutil
 
-    bus = Bus(torch.device("cuda", 0))
-    bus.host_buffer(4096)
+    streams = CopyStreams(torch.device("cuda", 0))
+    streams.host_buffer(4096)
     before = psutil.Process().memory_info().rss
-    buffers = [bus.host_buffer(33 * 2**20) for _ in range(16)]
+    buffers = [streams.host_buffer(33 * 2**20) for _ in range(16)]
     assert all(buffer.is_pinned() for buffer in buffers)
     assert psutil.Process().memory_info().rss - before < 1.1 * 16 * 33 * 2**20

@@ -73,13 +73,13 @@ SCANS = {
 def test_a_published_model_is_planned_block_by_block(tmp_path, family):
     changes, billions = PUBLISHED[family]
     AutoConfig.for_model(family, **changes).save_pretrained(tmp_path)
-    forecast = shoestring.plan(tmp_path, gpu_memory="79GiB", host_memory="1024GiB", precision="compact")
-    assert forecast.work.parameters / 1e9 == pytest.approx(billions, rel=0.01)
-    assert forecast.plan.splits and forecast.fits
+    estimate = shoestring.plan(tmp_path, gpu_memory="79GiB", host_memory="1024GiB", precision="compact")
+    assert estimate.profile.parameters / 1e9 == pytest.approx(billions, rel=0.01)
+    assert estimate.plan.layerwise and estimate.fits
 
     # A weight takes two bytes, and its two moments about one each. All else must fit in the card.
-    held_bytes = forecast.memory.gpu_bytes + forecast.memory.host_bytes
-    state_bytes = 4 * forecast.work.parameters
+    held_bytes = estimate.memory.gpu_bytes + estimate.memory.host_bytes
+    state_bytes = 4 * estimate.profile.parameters
     assert 0.95 * state_bytes < held_bytes < 1.05 * state_bytes + 79 * GIB
 
 
@@ -87,8 +87,8 @@ def test_a_published_model_is_planned_block_by_block(tmp_path, family):
 def test_a_hybrid_of_its_real_width_is_split_and_fits_a_consumer_card(tmp_path, family):
     AutoConfig.for_model(family, **HYBRIDS[family]).save_pretrained(tmp_path)
     settings = {"seq_len": 2048, "batch_tokens": 2048, "gpu_memory": "23GiB", "host_memory": "64GiB"}
-    forecast = shoestring.plan(tmp_path, **settings, precision="compact")
-    assert forecast.plan.splits and forecast.fits
+    estimate = shoestring.plan(tmp_path, **settings, precision="compact")
+    assert estimate.plan.layerwise and estimate.fits
 
 
 def saved_bytes(model, tokens):
@@ -111,8 +111,8 @@ def test_a_hybrids_rows_are_charged_what_they_keep(tmp_path, family):
     settings = {"device": "cpu", "precision": "exact", "compute": "fp32", "recompute": "off", "offload": "none"}
 
     def planned_bytes(rows):
-        forecast = shoestring.plan(tmp_path, **settings, seq_len=512, batch_tokens=512 * rows, micro_batch=rows)
-        return forecast.memory.host["working memory"]
+        estimate = shoestring.plan(tmp_path, **settings, seq_len=512, batch_tokens=512 * rows, micro_batch=rows)
+        return estimate.memory.host["working memory"]
 
     one_more_row = planned_bytes(3) - planned_bytes(2)
     # The plan adds the gradients that backward holds beside what was kept, and the allocator's slack.

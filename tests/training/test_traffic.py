@@ -9,9 +9,9 @@ from runs import PLAIN, train, write_pairs
 from tiny import save_tiny_model
 
 import shoestring
-from shoestring.engine.disk import DiskShelf
+from shoestring.engine.disk import DiskBuffer
 from shoestring.engine.engine import Engine
-from shoestring.engine.parking import HostShelf
+from shoestring.engine.parking import PinnedBuffer
 from shoestring.planning import timing
 from shoestring.planning.speed import Speed
 from shoestring.run import setup
@@ -52,7 +52,7 @@ def test_the_plan_prices_the_bytes_that_cross(tmp_path, monkeypatch, tied, setti
 
     def counted_step(*arguments):
         with monkeypatch.context() as patch:
-            for kind in (HostShelf, DiskShelf):
+            for kind in (PinnedBuffer, DiskBuffer):
                 patch.setattr(kind, "load", counting(kind, "load"))
                 patch.setattr(kind, "save", counting(kind, "save"))
             return step(*arguments)
@@ -60,10 +60,12 @@ def test_the_plan_prices_the_bytes_that_cross(tmp_path, monkeypatch, tied, setti
     monkeypatch.setattr(Engine, "step", counted_step)
     settings = settings | {"steps": 1, "device": "cpu"}
     train(model, full_rows, tmp_path / "run", **settings)
-    forecast = shoestring.plan(model, full_rows, **PLAIN | settings)
+    estimate = shoestring.plan(model, full_rows, **PLAIN | settings)
 
     # On a machine that computes at once and moves one byte a second, a step's seconds are its bytes.
-    priced_bytes = timing.step_seconds(forecast.work, forecast.plan, Speed(math.inf, math.inf, 1.0))
+    priced_bytes = timing.step_seconds(estimate.profile, estimate.plan, Speed(math.inf, math.inf, 1.0))
     assert priced_bytes == pytest.approx(moved["load"] + moved["save"], rel=0.05)
-    assert timing.bus_traffic(forecast.work, forecast.plan).out_bytes == pytest.approx(moved["save"], rel=0.01)
-    assert timing.disk_traffic(forecast.work, forecast.plan).total_bytes == pytest.approx(moved[DiskShelf], rel=0.05)
+    assert timing.bus_traffic(estimate.profile, estimate.plan).out_bytes == pytest.approx(moved["save"], rel=0.01)
+    assert timing.disk_traffic(estimate.profile, estimate.plan).total_bytes == pytest.approx(
+        moved[DiskBuffer], rel=0.05
+    )

@@ -10,7 +10,7 @@ from shoestring.config import Config, Name
 from shoestring.errors import UserError
 from shoestring.generation.reply import Reply
 from shoestring.generation.screen import answer
-from shoestring.generation.speaker import Speaker, find_speakers
+from shoestring.generation.speaker import TextGenerator, find_generators
 from shoestring.terminal import note, show
 
 _HELP = "/clear starts again. Ctrl-C stops a reply. /exit or Ctrl-D leaves."
@@ -20,7 +20,7 @@ def chat(
     model: Name | None = None, prompts: Iterable[str] | None = None, *, echo: bool = True, **settings: Any
 ) -> list[Reply]:
     """The replies to `prompts`, which are one conversation. By default they are the lines of standard input."""
-    speakers = find_speakers(Config.load(model=model, **settings), prefers_chat=True)
+    speakers = find_generators(Config.load(model=model, **settings), prefers_chat=True)
     if not speakers["tuned"].is_chat:
         note("This model continues text, so each line is a fresh start. To chat anyway, add --prompt-format chat.")
     if prompts is not None:
@@ -32,10 +32,10 @@ def display(_replies: list[Reply], _as_json: bool = False) -> None:
     """They have been streamed."""
 
 
-def _converse(speakers: Mapping[str, Speaker], echo: bool) -> Iterator[Reply]:
+def _converse(speakers: Mapping[str, TextGenerator], echo: bool) -> Iterator[Reply]:
     is_typed = sys.stdin.isatty()
     for speaker in speakers.values():
-        if not speaker.rival:
+        if not speaker.swap_with:
             speaker.load()  # before anyone types
     if is_typed:
         with suppress(ImportError):

@@ -16,13 +16,13 @@ from shoestring.device import restoring_allocator_limit
 from shoestring.engine.onednn import fastest_fp32_products
 from shoestring.errors import ShoestringError, UserError
 from shoestring.evaluate import Evaluation, Score, evaluate
-from shoestring.models.probe import examine
-from shoestring.models.source import Source, find_model, load_tokenizer
-from shoestring.parallel.crew import Crew
+from shoestring.models.probe import probe_model
+from shoestring.models.source import ModelSource, find_model, load_tokenizer
+from shoestring.parallel.crew import ProcessGroups
 from shoestring.planning.hardware import Hardware, detect
-from shoestring.planning.team import Team
+from shoestring.planning.team import ParallelDims
 from shoestring.run.loading import load_engine
-from shoestring.run.setup import make_forecast, needed_vocabulary
+from shoestring.run.setup import make_estimate, needed_vocabulary
 from shoestring.run_folder import TRAINING_FILE, RunFolder
 from shoestring.terminal import note, show, show_table
 
@@ -43,17 +43,17 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     first = next(iter(sources.values()))
     seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.stores)
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
-    config, anatomy = _with_faithful_numbers(config, source, hardware), examine(source)
-    forecast = make_forecast(
-        config, source, anatomy, hardware, Team(), vocabulary=vocabulary, rows=rows, seq_len=seq_len
+    config, structure = _with_faithful_numbers(config, source, hardware), probe_model(source)
+    estimate = make_estimate(
+        config, source, structure, hardware, ParallelDims(), vocabulary=vocabulary, rows=rows, seq_len=seq_len
     )
-    forecast.refuse_unless_it_fits()
-    engine, _ = load_engine(source, forecast, config, vocabulary, Crew())
-    has_room_for_kernels = forecast.reusable_bytes > 0
-    with engine.heap.reusing(), fastest_fp32_products() if has_room_for_kernels else nullcontext():
+    estimate.check_fits()
+    engine, _ = load_engine(source, estimate, config, vocabulary, ProcessGroups())
+    has_room_for_kernels = estimate.reusable_bytes > 0
+    with engine.malloc.caching(), fastest_fp32_products() if has_room_for_kernels else nullcontext():
         evaluation = evaluate(engine, sources, by_length=True)
     if not math.isfinite(evaluation.perplexity):
-        compute = forecast.plan.asked_compute
+        compute = estimate.plan.asked_compute
         raise ShoestringError(f"The perplexity of {source.name} is not finite in {compute}. Check its weights.")
     return evaluation
 
@@ -75,7 +75,7 @@ def display(evaluation: Evaluation, as_json: bool) -> None:
     show_table([("", *figures(evaluation)), *rows])
 
 
-def _training_notes(scored: Corpus, source: Source) -> list[str]:
+def _training_notes(scored: Corpus, source: ModelSource) -> list[str]:
     """Where the weights are a run's, a line for each source that the run trained on, in whole or in part."""
     run = _run_of(source)
     if run is None:
@@ -102,7 +102,7 @@ def _training_notes(scored: Corpus, source: Source) -> list[str]:
     return []
 
 
-def _run_of(source: Source) -> RunFolder | None:
+def _run_of(source: ModelSource) -> RunFolder | None:
     """The run whose result or checkpoint the model is."""
     folder = Path(source.name)
     if not (folder / TRAINING_FILE).is_file():
@@ -115,7 +115,7 @@ def _run_of(source: Source) -> RunFolder | None:
     return None
 
 
-def _training_corpus(run: RunFolder, source: Source) -> Corpus | None:
+def _training_corpus(run: RunFolder, source: ModelSource) -> Corpus | None:
     """The run's data as it was split for training. None if it has changed, or if it would have to be fetched."""
     with suppress(UserError):
         config, recorded = run.config(), run.recorded()
@@ -140,7 +140,7 @@ def _training_corpus(run: RunFolder, source: Source) -> Corpus | None:
     return None
 
 
-def _with_faithful_numbers(config: Config, source: Source, hardware: Hardware) -> Config:
+def _with_faithful_numbers(config: Config, source: ModelSource, hardware: Hardware) -> Config:
     """Unless asked otherwise, nothing is rounded that the model's files do not already round."""
     stored = source.config.dtype
     precision = "compact" if stored == torch.bfloat16 else "exact"

@@ -16,16 +16,16 @@ from shoestring.errors import ShoestringError, UserError
 from shoestring.internals import fp32_modules
 from shoestring.models import formats
 from shoestring.models.build import auto_class
-from shoestring.models.deferring import Stored, Unread
-from shoestring.models.description import Training, describe, token_list
+from shoestring.models.deferring import LazyTensor, LazyWeights
+from shoestring.models.description import TrainingMetadata, describe, token_list
 from shoestring.models.failures import loading, no_progress_bars
 from shoestring.models.formats.files import Files
 from shoestring.models.load import load_model, unused_tensors
-from shoestring.models.naming import as_published, blank_like
+from shoestring.models.naming import meta_copy, to_checkpoint_keys
 from shoestring.models.pushing import open_repository, push
 from shoestring.models.save import published_files, write_shards
-from shoestring.models.source import Source, find_model, load_tokenizer
-from shoestring.optim.formats import derive_seed, draw_noise, round_to_bf16
+from shoestring.models.source import ModelSource, find_model, load_tokenizer
+from shoestring.optim.formats import derive_seed, draw_noise, stochastic_round_bf16
 from shoestring.planning.plan import DTYPES
 from shoestring.report.card import model_card
 from shoestring.terminal import progress_bar, show
@@ -48,7 +48,7 @@ def export(model: Name | None = None, folder: Name | None = None, **settings: An
     if not (config.job.model and folder):
         raise UserError("Name the model and a new folder, as in: shoestring export runs/mine my-model")
     target = Path(folder).expanduser()
-    _refuse_if_used(target)
+    _check_unused(target)
     source = find_model(config.job.model, config.model)
     tokenizer, repository, public = load_tokenizer(source), config.exporting.push, config.exporting.public
     if repository:
@@ -69,22 +69,22 @@ def display(result: Export, _as_json: bool = False) -> None:
         show(f"Pushed to {result.url}")
 
 
-def _refuse_if_used(target: Path) -> None:
+def _check_unused(target: Path) -> None:
     if target.resolve() == Path.cwd():
         raise UserError("An export cannot replace the current folder. Name a new one.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already holds something, and an export overwrites nothing. Name a new folder.")
 
 
-def _write(target: Path, source: Source, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
+def _write(target: Path, source: ModelSource, tokenizer: PreTrainedTokenizerBase, config: Config) -> None:
     stored = source.config.dtype or torch.float32
     dtype = DTYPES.get(config.exporting.dtype, stored)
     # Many tokenizers know a few tokens that their model lacks, and new rows would change its predictions.
     vocabulary = len(tokenizer) if config.model.add_tokens or config.model.tokenizer else 0
-    unread: Unread = {}
-    model = load_model(source, stored if dtype == stored else torch.float32, vocabulary, config.job.seed, unread)
+    lazy_weights: LazyWeights = {}
+    model = load_model(source, stored if dtype == stored else torch.float32, vocabulary, config.job.seed, lazy_weights)
     narrower = None if dtype in (stored, torch.float32) else dtype
-    value_of, training = _values(model, unread, narrower, config.job.seed), Training.of(source)
+    value_of, training = _values(model, lazy_weights, narrower, config.job.seed), TrainingMetadata.of(source)
     if training and Path(training.base_model).is_absolute():  # a local path is nobody else's business
         training = replace(training, base_model="")
     description = describe(source, model, tokenizer, dtype)
@@ -101,10 +101,10 @@ def _write(target: Path, source: Source, tokenizer: PreTrainedTokenizerBase, con
             difference = _difference(folder, model, value_of, tokenizer, description.stop_tokens, trusts)
             if difference:
                 raise ShoestringError(f"transformers loads the export with another {difference}, so it was not kept.")
-        _refuse_if_used(target)
+        _check_unused(target)
 
 
-def _values(model: PreTrainedModel, unread: Unread, narrower: torch.dtype | None, seed: int) -> Values:
+def _values(model: PreTrainedModel, lazy_weights: LazyWeights, narrower: torch.dtype | None, seed: int) -> Values:
     """Each is read and rounded when it is asked for and then let go, so the model need not fit in RAM."""
     tensors = model.state_dict(keep_vars=True)
     first_names = {weight: name for name, weight in model.named_parameters()}
@@ -114,7 +114,7 @@ def _values(model: PreTrainedModel, unread: Unread, narrower: torch.dtype | None
         if not isinstance(tensor := tensors[name], nn.Parameter):
             return tensor
         name = first_names[tensor]  # tied weights are rounded alike
-        value = unread[name]() if name in unread else tensor.detach()
+        value = lazy_weights[name]() if name in lazy_weights else tensor.detach()
         return _rounded(name, value, narrower, seed) if narrower and stay_wide.isdisjoint(name.split(".")) else value
 
     return value_of
@@ -123,7 +123,10 @@ def _values(model: PreTrainedModel, unread: Unread, narrower: torch.dtype | None
 def _rounded(name: str, value: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
     """Rounding to nearest would undo the many updates that are smaller than the type's spacing."""
     groups, places = draw_noise(value.shape, derive_seed(seed, "export", name), value.device)
-    result, round_to = torch.empty(value.shape, dtype=dtype), round_to_bf16 if dtype == torch.bfloat16 else _to_fp16
+    result, round_to = (
+        torch.empty(value.shape, dtype=dtype),
+        stochastic_round_bf16 if dtype == torch.bfloat16 else _to_fp16,
+    )
     tables = (each.reshape(len(groups), -1).split(_GROUPS_AT_ONCE) for each in (value, groups, result))
     for piece, noise, rounded in zip(*tables, strict=True):
         rounded.copy_(round_to(piece.float(), noise ^ places))
@@ -139,7 +142,9 @@ def _to_fp16(value: Tensor, noise: Tensor) -> Tensor:
     return other.where((noise & 0xFFFF) < 2**16 * error / (other.float() - nearest), nearest)
 
 
-def _write_safetensors(folder: Path, model: PreTrainedModel, value_of: Values, unused: Mapping[str, Stored]) -> None:
+def _write_safetensors(
+    folder: Path, model: PreTrainedModel, value_of: Values, unused: Mapping[str, LazyTensor]
+) -> None:
     untied = dict(model.named_parameters()) | dict(model.named_buffers())
     files = published_files({name: tensor for name, tensor in model.state_dict().items() if name in untied})
     with progress_bar("Writing", len(files)) as advance:
@@ -152,8 +157,8 @@ def _write_safetensors(folder: Path, model: PreTrainedModel, value_of: Values, u
 
 
 def _write_torch_files(folder: Path, form: formats.Format, model: PreTrainedModel, value_of: Values) -> None:
-    blank = blank_like(model)
-    tensors = as_published(blank, {name: value_of(name) for name in model.state_dict()})
+    blank = meta_copy(model)
+    tensors = to_checkpoint_keys(blank, {name: value_of(name) for name in model.state_dict()})
     formats.write(folder, form, blank, tensors)
     again = formats.read(Files(folder), blank)
     for name, tensor in tensors.items():

@@ -6,7 +6,7 @@ from shoestring.config import Config, Name
 from shoestring.errors import UserError
 from shoestring.generation.reply import Reply
 from shoestring.generation.screen import answer
-from shoestring.generation.speaker import find_speakers
+from shoestring.generation.speaker import find_generators
 from shoestring.terminal import note
 
 
@@ -15,7 +15,7 @@ def generate(model: Name | None = None, prompt: str = "", *, echo: bool = True, 
     config = Config.load(model=model, **settings)
     if not config.job.model:
         raise UserError('Give the model and a prompt, as in: shoestring generate runs/mine "Hello"')
-    speakers = find_speakers(config)
+    speakers = find_generators(config)
     reply = answer(speakers, prompt, echo)
     if echo and not reply and not speakers["tuned"].is_chat and speakers["tuned"].tokenizer.chat_template:
         note("The model took that for a finished text. To ask it a question, add --prompt-format chat.")

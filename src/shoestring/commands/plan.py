@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from shoestring.config import Config, Name
-from shoestring.models.probe import examine
-from shoestring.models.source import Source, find_model
-from shoestring.planning.forecast import Forecast
+from shoestring.models.probe import probe_model
+from shoestring.models.source import ModelSource, find_model
+from shoestring.planning.forecast import PlanEstimate
 from shoestring.planning.hardware import Hardware, detect
-from shoestring.planning.team import Team, gpu_shortage, local_workers
+from shoestring.planning.team import ParallelDims, gpu_shortage, local_workers
 from shoestring.run.cadence import most_checkpoints
 from shoestring.run.disk_room import disk_shortage, further_checkpoints, run_folder_bytes
-from shoestring.run.setup import make_forecast, set_up
+from shoestring.run.setup import make_estimate, set_up
 from shoestring.run_folder import RunFolder
 from shoestring.terminal import note, show, size
 
@@ -21,7 +21,7 @@ from shoestring.terminal import note, show, size
 _SEQ_LEN, _BATCH_TOKENS, _STEPS = 2048, 16384, 1000
 
 
-def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Forecast:
+def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> PlanEstimate:
     """From the model's config alone or, given `data`, exactly as `train` would plan it."""
     config = Config.load(model=model, data=data, **settings)
     source = find_model(config.job.model, config.model)
@@ -29,58 +29,60 @@ def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     # A run of one worker would be a process like this one. Several would start beside it, and have yet to take RAM.
     running_workers = 1 if workers == 1 else 0
     hardware = detect(config.placement, hypothetical=True, local_size=running_workers, out=config.job.out)
-    team = Team.of(config, workers, workers)
+    parallel_dims = ParallelDims.of(config, workers, workers)
     if config.job.data:
-        setup = set_up(config, source, hardware, team)
+        setup = set_up(config, source, hardware, parallel_dims)
         note("\n".join(setup.corpus.summary()))
-        forecast = setup.forecast
-        checkpoints = further_checkpoints(setup, forecast.work.steps)
+        estimate = setup.estimate
+        checkpoints = further_checkpoints(setup, estimate.profile.steps)
     else:
-        forecast = _forecast_without_data(config, source, hardware, team)
+        estimate = _estimate_without_data(config, source, hardware, parallel_dims)
         checkpoints = most_checkpoints(config.saving, evaluates=config.data.holdout != 0)
     return replace(
-        forecast,
-        shortages=_shortages(forecast, config, checkpoints),
-        run_folder_bytes=run_folder_bytes(forecast, config, checkpoints),
+        estimate,
+        shortages=_shortages(estimate, config, checkpoints),
+        run_folder_bytes=run_folder_bytes(estimate, config, checkpoints),
     )
 
 
-def _shortages(forecast: Forecast, config: Config, checkpoints: int) -> tuple[str, ...]:
+def _shortages(estimate: PlanEstimate, config: Config, checkpoints: int) -> tuple[str, ...]:
     """What `train` would refuse, besides memory. A plan for another machine is not held to what this one has."""
     shortages = []
-    workers = forecast.work.team.local_size
+    workers = estimate.profile.parallel_dims.local_size
     if workers > 1 and config.placement.gpu_memory is None:
         shortages.append(gpu_shortage(config, workers))
-    if forecast.hardware.present or config.job.out:
+    if estimate.hardware.present or config.job.out:
         folder = RunFolder(config.job.out or ".").path
-        shortages.append(disk_shortage(forecast, config, folder, checkpoints))
+        shortages.append(disk_shortage(estimate, config, folder, checkpoints))
     return tuple(shortage for shortage in shortages if shortage)
 
 
-def _forecast_without_data(config: Config, source: Source, hardware: Hardware, team: Team) -> Forecast:
-    anatomy, batch_tokens = examine(source), config.data.batch_tokens or _BATCH_TOKENS
+def _estimate_without_data(
+    config: Config, source: ModelSource, hardware: Hardware, parallel_dims: ParallelDims
+) -> PlanEstimate:
+    structure, batch_tokens = probe_model(source), config.data.batch_tokens or _BATCH_TOKENS
     seq_len = config.data.seq_len or min(_SEQ_LEN, source.context_tokens or _SEQ_LEN, batch_tokens)
-    return make_forecast(
+    return make_estimate(
         config,
         source,
-        anatomy,
+        structure,
         hardware,
-        team,
+        parallel_dims,
         rows=max(1, batch_tokens // seq_len),
         seq_len=seq_len,
-        packed=anatomy.packs and config.data.pack,
+        packed=structure.supports_packing and config.data.pack,
         steps=config.learning.steps or _STEPS,
     )
 
 
-def display(forecast: Forecast, as_json: bool) -> None:
+def display(estimate: PlanEstimate, as_json: bool) -> None:
     if as_json:
-        show(json.dumps(forecast.as_json()))
+        show(json.dumps(estimate.as_json()))
         return
-    show("\n".join(forecast.lines()))
-    if not forecast.fits:
-        show(forecast.refusal())
-    elif forecast.hardware.present:
+    show("\n".join(estimate.lines()))
+    if not estimate.fits:
+        show(estimate.refusal())
+    elif estimate.hardware.present:
         show("It fits.")
     else:
-        show(f"It fits. That machine also needs {size(forecast.run_folder_bytes)} of disk for the run folder.")
+        show(f"It fits. That machine also needs {size(estimate.run_folder_bytes)} of disk for the run folder.")

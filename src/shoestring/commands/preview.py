@@ -9,7 +9,7 @@ from typing import Any
 
 from shoestring.config import Config
 from shoestring.data import Corpus, prepare
-from shoestring.generation.spelling import Spelling
+from shoestring.generation.spelling import IncrementalDetokenizer
 from shoestring.models.chunked import ChunkedConfig
 from shoestring.models.source import find_model, load_tokenizer
 from shoestring.terminal import note, show
@@ -24,7 +24,7 @@ class ChunkedCorpus(Corpus):
 
     def in_chunks(self, ids: Sequence[int]) -> str:
         """On one line. A character whose tokens straddle a boundary is shown after it."""
-        text, spelling = "", Spelling(self.template.tokenizer)
+        text, spelling = "", IncrementalDetokenizer(self.template.tokenizer)
         for position, token in enumerate(ids[:_SHOWN_TOKENS]):
             piece, spelling = spelling.add(token)
             text += "│" * (position > 0 and position % self.chunk_tokens == 0) + piece

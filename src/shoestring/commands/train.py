@@ -17,7 +17,7 @@ def train(model: Name | None = None, data: Name | Sequence[Name] | None = None, 
 
 
 def display(result: Result, _as_json: bool = False) -> None:
-    if not result.leads:
+    if not result.is_main:
         return
     if result.before and result.after:
         pairs = list(zip(result.before.sources.values(), result.after.sources.values(), strict=True))

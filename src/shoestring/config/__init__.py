@@ -10,22 +10,22 @@ from typing import Any, Self, get_type_hints
 
 from pydantic import ValidationError
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.config.file import read_settings
-from shoestring.config.outputs import Exporting, Reporting, Sampling
+from shoestring.config.outputs import ExportConfig, ReportConfig, SamplingConfig
 from shoestring.config.section import Section
 from shoestring.config.sections import (
-    Evaluating,
-    Freezing,
-    Job,
-    Learning,
-    ModelSettings,
-    Numbers,
-    Placement,
-    Resuming,
-    Saving,
-    Syncing,
-    Workers,
+    CheckpointConfig,
+    EvalConfig,
+    FreezeConfig,
+    JobConfig,
+    MemoryConfig,
+    ModelConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    PrecisionConfig,
+    ResumeConfig,
+    SyncConfig,
 )
 from shoestring.errors import UserError
 
@@ -34,21 +34,21 @@ Name = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Config:
-    job: Job
-    model: ModelSettings
-    data: DataSettings
-    learning: Learning
-    numbers: Numbers
-    freezing: Freezing
-    syncing: Syncing
-    placement: Placement
-    workers: Workers
-    saving: Saving
-    reporting: Reporting
-    resuming: Resuming
-    evaluating: Evaluating
-    sampling: Sampling
-    exporting: Exporting
+    job: JobConfig
+    model: ModelConfig
+    data: DataConfig
+    learning: OptimizerConfig
+    numbers: PrecisionConfig
+    freezing: FreezeConfig
+    syncing: SyncConfig
+    placement: MemoryConfig
+    workers: ParallelConfig
+    saving: CheckpointConfig
+    reporting: ReportConfig
+    resuming: ResumeConfig
+    evaluating: EvalConfig
+    sampling: SamplingConfig
+    exporting: ExportConfig
 
     @classmethod
     def load(cls, config: Name | None = None, **settings: Any) -> Self:

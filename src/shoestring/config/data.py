@@ -19,7 +19,7 @@ def _known_encoding(name: str) -> str:
     return name
 
 
-class DataSettings(Section):
+class DataConfig(Section):
     """Data"""
 
     seq_len: int | None = setting(None, "Tokens in a row. By default it follows the data and the model.", ge=2)

@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, model_validator
 from shoestring.config.section import AS_LIST, Section, Texts, setting
 
 
-class Reporting(Section):
+class ReportConfig(Section):
     """Reports"""
 
     tensorboard: bool = setting(False, "Also log to TensorBoard, in RUN/tensorboard.")
@@ -21,7 +21,7 @@ class Reporting(Section):
     )
 
 
-class Sampling(Section):
+class SamplingConfig(Section):
     """Generation"""
 
     max_tokens: int = setting(512, "Most tokens in a reply.", ge=1)
@@ -40,7 +40,7 @@ class Sampling(Section):
     )
 
 
-class Exporting(Section):
+class ExportConfig(Section):
     """Export"""
 
     format: Literal["hf", "split", "layers"] = setting(

@@ -22,7 +22,7 @@ def _known_device(name: object) -> object:
     return name
 
 
-class Job(Section):
+class JobConfig(Section):
     """The job"""
 
     model: str | None = setting(None, "A Hub id, a model folder or a run folder.")
@@ -33,7 +33,7 @@ class Job(Section):
     )
 
 
-class ModelSettings(Section):
+class ModelConfig(Section):
     """Model"""
 
     checkpoint: Literal["auto", "last", "best"] = setting(
@@ -62,7 +62,7 @@ class ModelSettings(Section):
     freeze_small: bool = setting(False, "With --guide, train only the guide and leave MODEL as it is.")
 
 
-class Learning(Section):
+class OptimizerConfig(Section):
     """What is learned"""
 
     steps: int | None = setting(None, "Length of the run in optimizer steps. Overrides --epochs.", ge=1)
@@ -94,7 +94,7 @@ class Learning(Section):
     )
 
 
-class Numbers(Section):
+class PrecisionConfig(Section):
     """Number formats"""
 
     precision: Literal["auto", Precision] = setting(
@@ -108,7 +108,7 @@ class Numbers(Section):
     loss_scale: float | None = setting(None, "A fixed loss scale for fp16. By default it adapts.", gt=0)
 
 
-class Freezing(Section):
+class FreezeConfig(Section):
     """Freezing"""
 
     freeze: Literal["none", "static", "random", "blocks"] = setting(
@@ -130,7 +130,7 @@ class Freezing(Section):
     freeze_names: Texts = setting((), "Never train the weights whose names match these patterns, such as '*embed*'.")
 
 
-class Syncing(Section):
+class SyncConfig(Section):
     """How replicas agree"""
 
     sync: Literal["exact", "local", "cocktail", "trickle"] = setting(
@@ -156,7 +156,7 @@ class Syncing(Section):
     )
 
 
-class Workers(Section):
+class ParallelConfig(Section):
     """Several processes"""
 
     workers: int | None = setting(
@@ -173,7 +173,7 @@ class Workers(Section):
     max_restarts: int = setting(3, "How many times to restart from the last checkpoint when a worker dies.", ge=0)
 
 
-class Placement(Section):
+class MemoryConfig(Section):
     """Where it runs (changes speed, not what is learned)"""
 
     device: Annotated[Literal["auto", "cpu", "cuda"], BeforeValidator(_known_device)] = setting(
@@ -198,7 +198,7 @@ class Placement(Section):
     )
 
 
-class Saving(Section):
+class CheckpointConfig(Section):
     """Saving and stopping"""
 
     save_every: int | None = setting(None, "Write a checkpoint every so many steps.", ge=1)
@@ -216,7 +216,7 @@ class Saving(Section):
     time_limit: Seconds | None = setting(None, "Save and stop this long after the command starts, such as 8h.")
 
 
-class Resuming(Section):
+class ResumeConfig(Section):
     """Resuming"""
 
     accept_data_change: bool = setting(
@@ -224,7 +224,7 @@ class Resuming(Section):
     )
 
 
-class Evaluating(Section):
+class EvalConfig(Section):
     """Evaluation"""
 
     stride: int | None = setting(

@@ -1,18 +1,18 @@
 """Sources to records, to tokens and masks, to a cache, to the batch of any step."""
 
-from shoestring.data.batch import UNSCORED, Batch
+from shoestring.data.batch import IGNORE_INDEX, Batch
 from shoestring.data.chat import encode_chat
 from shoestring.data.corpus import Corpus, evaluation_rows, prepare, prepare_evaluation
 from shoestring.data.finding import absolute
-from shoestring.data.rows import Batches, Rows
+from shoestring.data.rows import BatchSampler, PackedDataset
 from shoestring.data.tokens import encode_text
 
 __all__ = [
-    "UNSCORED",
+    "IGNORE_INDEX",
     "Batch",
-    "Batches",
+    "BatchSampler",
     "Corpus",
-    "Rows",
+    "PackedDataset",
     "absolute",
     "encode_chat",
     "encode_text",

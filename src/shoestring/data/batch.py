@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-UNSCORED = -100
+IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Batch:
 
     @property
     def scored_tokens(self) -> int:
-        return int((self.targets != UNSCORED).sum())
+        return int((self.targets != IGNORE_INDEX).sum())
 
     def rows(self, start: int, stop: int) -> "Batch":
         return Batch(*(array[start:stop] for array in (self.ids, self.targets, self.positions, self.lengths)))

@@ -14,12 +14,12 @@ import numpy as np
 from filelock import BaseFileLock
 from numpy.typing import NDArray
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data.cache_folder import digest, entry, lease, publish
 from shoestring.data.chat import Template
 from shoestring.data.encoding import RECORD, encoded
-from shoestring.data.reading import Reading
-from shoestring.data.records import Account
+from shoestring.data.reading import RecordReader
+from shoestring.data.records import ReadStats
 from shoestring.data.sources import File, file_digest
 from shoestring.errors import UserError
 
@@ -28,18 +28,18 @@ _READING_SETTINGS |= {"assistant"}
 
 
 @dataclass(frozen=True)
-class Store:
+class TokenCache:
     key: str  # the name of its entry in the cache
     files: Sequence[File]
     tokens: NDArray[np.uint32]
     tokens_digest: str  # of the tokens with their masks, computed once when the entry is written
     records: NDArray[Any]  # of dtype RECORD, in the order of their tokens
-    account: Account
+    stats: ReadStats
     bos: list[int]
     lease: BaseFileLock
 
 
-def load_store(files: Sequence[File], template: Template, settings: DataSettings) -> Store:
+def load_token_cache(files: Sequence[File], template: Template, settings: DataConfig) -> TokenCache:
     encoder = template.encoder
     key = digest(
         [(file.digest, Path(file.name).suffixes[-3:]) for file in files],
@@ -51,12 +51,12 @@ def load_store(files: Sequence[File], template: Template, settings: DataSettings
     )
     with entry("tokens", key) as (folder, partial):
         if not _is_whole(folder):
-            _write(Reading(files, template, settings), partial)
+            _write(RecordReader(files, template, settings), partial)
             publish(partial, folder)
         facts = json.loads((folder / "facts.json").read_text())
-        account = Account(**facts["account"])
+        stats = ReadStats(**facts["account"])
         tokens, records = _mapped(folder / "tokens", np.uint32), _mapped(folder / "records", RECORD)
-        return Store(key, files, tokens, facts["tokens_digest"], records, account, encoder.bos, lease(folder))
+        return TokenCache(key, files, tokens, facts["tokens_digest"], records, stats, encoder.bos, lease(folder))
 
 
 @cache
@@ -65,7 +65,7 @@ def _code_digest(package: Path) -> str:
     return digest([file_digest(path) for path in sorted(package.rglob("*.py"))])
 
 
-def _write(reading: Reading, folder: Path) -> None:
+def _write(reading: RecordReader, folder: Path) -> None:
     tokens_hash = hashlib.sha256()
     with (folder / "tokens").open("wb") as tokens_file, (folder / "records").open("wb") as records_file:
         for tokens, records in encoded(reading):
@@ -78,7 +78,7 @@ def _write(reading: Reading, folder: Path) -> None:
     for file in reading.files:
         if not file.is_remote and file_digest(file.fetch()) != file.digest:
             raise UserError(f"{file.name} changed while it was being read. Run this again once it is complete.")
-    facts = {"account": asdict(reading.account), "bytes": _sizes(folder), "tokens_digest": tokens_hash.hexdigest()}
+    facts = {"account": asdict(reading.stats), "bytes": _sizes(folder), "tokens_digest": tokens_hash.hexdigest()}
     (folder / "facts.json").write_text(json.dumps(facts))
 
 

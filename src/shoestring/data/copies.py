@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.data.cache import Store
+from shoestring.data.cache import TokenCache
 from shoestring.data.cache_folder import digest, entry, publish
-from shoestring.data.encoding import UNSCORED_BIT
+from shoestring.data.encoding import IGNORED_BIT
 from shoestring.data.examples import Examples, Mask, item_checksums, item_numbers
 from shoestring.data.packing import Indices
 
 Hashes = NDArray[np.uint64]
-Selection = Sequence[tuple[Store, Examples]]  # its examples are numbered in this order, across the stores
+Selection = Sequence[tuple[TokenCache, Examples]]  # its examples are numbered in this order, across the stores
 
 SHINGLE_BYTES = 48
 LARGE_TOKENS = 2**21  # above this, only a sample of the shingles is compared, and the result is cached
@@ -120,13 +120,13 @@ class _Hasher:
                     yield self._chunk(store, examples[start:stop], salts[start:stop], numbers)
             first_number += len(examples)
 
-    def _chunk(self, store: Store, examples: Examples, salts: Hashes, numbers: Indices) -> _Chunk:
+    def _chunk(self, store: TokenCache, examples: Examples, salts: Hashes, numbers: Indices) -> _Chunk:
         lengths = examples["length"].astype(np.int64) - examples["bos"]
         starts, stops = examples["start"], examples["start"] + lengths
         after_gap = np.r_[True, starts[1:] != stops[:-1]]
         stretches = zip(starts[after_gap], stops[np.roll(after_gap, -1)], strict=True)
         stored = np.concatenate([store.tokens[start:stop] for start, stop in stretches])
-        sizes, token_hashes = self._look_up((stored & ~UNSCORED_BIT).astype(np.intp))
+        sizes, token_hashes = self._look_up((stored & ~IGNORED_BIT).astype(np.intp))
 
         # Both have one entry for each edge between tokens: the bytes before it, and their hash.
         offsets = _running_sum(sizes)
@@ -160,8 +160,8 @@ class _Hasher:
             firsts=firsts,
             lasts=example_of_token[last],
             sizes=sizes[first] * self._one_in,
-            starts_in_prompt=stored[first] >= UNSCORED_BIT,
-            ends_scored=stored[last] < UNSCORED_BIT,
+            starts_in_prompt=stored[first] >= IGNORED_BIT,
+            ends_scored=stored[last] < IGNORED_BIT,
         )
 
     def _shingle_starts(self, sizes: Indices, token_hashes: Hashes) -> Indices:
@@ -207,7 +207,7 @@ def _running_sum(values: NDArray[Any]) -> NDArray[Any]:
     return sums
 
 
-def _salts(store: Store, examples: Examples) -> Hashes:
+def _salts(store: TokenCache, examples: Examples) -> Hashes:
     """For each example that is only a part of a document or conversation, the checksum of all of it. Otherwise 0.
 
     Two documents that end in the same few words, or two conversations that open alike, are not copies for that.

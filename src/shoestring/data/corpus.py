@@ -10,20 +10,28 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data import holdout
-from shoestring.data.cache import Store, load_store
+from shoestring.data.cache import TokenCache, load_token_cache
 from shoestring.data.cache_folder import digest, evict
 from shoestring.data.chat import BUILT_IN, TEMPLATE_DAY, Template
-from shoestring.data.examples import TEXT_TOKENS, Examples, Part, cut, default_seq_len, first_examples, longest_row
+from shoestring.data.examples import (
+    TEXT_TOKENS,
+    Examples,
+    SourceSplit,
+    cut,
+    default_seq_len,
+    first_examples,
+    longest_row,
+)
 from shoestring.data.finding import absolute_name, find_sources
 from shoestring.data.layouts import listing
 from shoestring.data.listing import tallies
 from shoestring.data.packing import Indices, pack_in_order, pack_tightly
 from shoestring.data.reading import place_name
 from shoestring.data.records import tally
-from shoestring.data.rows import Batches, Rows, example_tokens, read_order
-from shoestring.data.sources import File, Source, fixed_folder
+from shoestring.data.rows import BatchSampler, PackedDataset, example_tokens, read_order
+from shoestring.data.sources import DataSource, File, fixed_folder
 from shoestring.data.splits import SPLIT_NAMES, Split
 from shoestring.data.summary import BRIEF_TOKENS, describe, idle_settings, is_capped, marked, problems
 from shoestring.data.tokens import Encoder
@@ -34,9 +42,9 @@ _PACKING_STREAM = 2**31 + 1  # keeps these draws apart from those of the epochs 
 
 @dataclass(frozen=True)
 class Corpus:
-    parts: list[Part]
+    parts: list[SourceSplit]
     template: Template
-    settings: DataSettings
+    settings: DataConfig
     seed: int
     seq_len: int
     order: Indices | None  # places among the examples of the training sources
@@ -65,7 +73,7 @@ class Corpus:
 
     @property
     def stop_token_ids(self) -> list[int]:
-        taught = {token for part in self.parts for token in part.store.account.stop_token_ids}
+        taught = {token for part in self.parts for token in part.store.stats.stop_token_ids}
         return [*sorted(taught - {self.template.encoder.eos}), self.template.encoder.eos]
 
     @property
@@ -116,21 +124,23 @@ class Corpus:
         """The place, ids and scored flags of every example, held out or not, in the order of the files."""
         return (self._spelled(example) for part in self.parts for example in part.examples)
 
-    def batches(self, can_pack: bool) -> Batches:
+    def batches(self, can_pack: bool) -> BatchSampler:
         shuffle = self.settings.shuffle and self.order is None
         runs = self._training() if self.settings.weights else [_joined(self._training())]
         rows = [self._rows(examples, can_pack, self.seed if shuffle else None) for examples in runs]
         edges = np.cumsum(np.concatenate([[0], *(np.diff(run.edges) for run in rows)]))
-        joined = Rows(self._stores, _joined([run.examples for run in rows]), edges, self.seq_len, rows[0].pad_id)
+        joined = PackedDataset(
+            self._stores, _joined([run.examples for run in rows]), edges, self.seq_len, rows[0].pad_id
+        )
         weights, seed = self.settings.weights or (1,), self.seed if shuffle else None
-        return Batches(joined, [len(run) for run in rows], weights, self.settings.batch_tokens, seed)
+        return BatchSampler(joined, [len(run) for run in rows], weights, self.settings.batch_tokens, seed)
 
-    def held_out(self, split: Literal["eval", "test"], can_pack: bool) -> dict[str, Rows]:
+    def held_out(self, split: Literal["eval", "test"], can_pack: bool) -> dict[str, PackedDataset]:
         held = (part for part in self.parts if part.chosen[split].any())
         return {part.name: self._rows(part.examples[part.chosen[split]], can_pack, None) for part in held}
 
     @property
-    def _stores(self) -> list[Store]:
+    def _stores(self) -> list[TokenCache]:
         return [part.store for part in self.parts]
 
     def _training(self) -> list[Examples]:
@@ -140,7 +150,7 @@ class Corpus:
         trained = np.concatenate([part.chosen["train"] for part in parts])
         return [_joined([part.examples for part in parts])[self.order[trained[self.order]]]]
 
-    def _rows(self, examples: Examples, can_pack: bool, seed: int | None) -> Rows:
+    def _rows(self, examples: Examples, can_pack: bool, seed: int | None) -> PackedDataset:
         if not (can_pack and self.settings.pack):
             counts = np.ones(len(examples), np.int64)
         elif seed is None:
@@ -149,7 +159,9 @@ class Corpus:
             mixed = np.random.RandomState([seed, _PACKING_STREAM]).permutation(len(examples))
             order, counts = pack_tightly(examples["length"][mixed], self.seq_len)
             examples = examples[mixed[order]]
-        return Rows(self._stores, examples, np.r_[0, np.cumsum(counts)], self.seq_len, self.template.encoder.eos)
+        return PackedDataset(
+            self._stores, examples, np.r_[0, np.cumsum(counts)], self.seq_len, self.template.encoder.eos
+        )
 
     def _spelled(self, example: Any) -> tuple[str, NDArray[np.int64], NDArray[np.bool_]]:
         store = self.parts[example["store"]].store
@@ -160,7 +172,7 @@ class Corpus:
 def prepare(
     sources: Sequence[str],
     tokenizer: Any,
-    settings: DataSettings,
+    settings: DataConfig,
     *,
     seed: int,
     context_tokens: int | None,
@@ -213,7 +225,7 @@ def prepare(
 
 
 def prepare_evaluation(
-    sources: Sequence[str], tokenizer: Any, settings: DataSettings, *, stride: int | None, context_tokens: int | None
+    sources: Sequence[str], tokenizer: Any, settings: DataConfig, *, stride: int | None, context_tokens: int | None
 ) -> Corpus:
     """All of each source, as the corpus's evaluation split. Windows that overlap score each token once."""
     template = _template(tokenizer, settings, context_tokens)
@@ -232,14 +244,14 @@ def prepare_evaluation(
 
 
 def evaluation_rows(
-    sources: Sequence[str], tokenizer: Any, settings: DataSettings, *, stride: int | None, context_tokens: int | None
-) -> dict[str, Rows]:
+    sources: Sequence[str], tokenizer: Any, settings: DataConfig, *, stride: int | None, context_tokens: int | None
+) -> dict[str, PackedDataset]:
     """All of each source, one example or window a row."""
     corpus = prepare_evaluation(sources, tokenizer, settings, stride=stride, context_tokens=context_tokens)
     return corpus.held_out("eval", can_pack=False)
 
 
-def _fingerprints(names: Sequence[str], read: Sequence[tuple[Source, Split]]) -> dict[str, str]:
+def _fingerprints(names: Sequence[str], read: Sequence[tuple[DataSource, Split]]) -> dict[str, str]:
     """For each name in the order given, a hash of the files that were read for it."""
     hashes: dict[str, str] = {}
     for source, split in read:
@@ -250,8 +262,8 @@ def _fingerprints(names: Sequence[str], read: Sequence[tuple[Source, Split]]) ->
 
 
 def _unscored_tests(
-    wanted: Sequence[tuple[Source, Split, Split]], template: Template, settings: DataSettings, seq_len: int
-) -> list[Part]:
+    wanted: Sequence[tuple[DataSource, Split, Split]], template: Template, settings: DataConfig, seq_len: int
+) -> list[SourceSplit]:
     """The training sources' own test splits, where the run does not score them but still holds data out."""
     if settings.holdout == 0 or settings.test_holdout:
         return []
@@ -259,15 +271,15 @@ def _unscored_tests(
     for source, _, role in wanted:
         if role == "train" and "test" in source.splits:
             with suppress(UserError):  # a test split that is published without its answers cannot be read
-                store = load_store(source.splits["test"], template, settings)
+                store = load_token_cache(source.splits["test"], template, settings)
                 parts.append(_part(source.name, "test", [], store, cut(store, 0, seq_len), seq_len, settings))
     return parts
 
 
-def _wanted(names: Sequence[str], settings: DataSettings) -> list[tuple[Source, Split, Split]]:
+def _wanted(names: Sequence[str], settings: DataConfig) -> list[tuple[DataSource, Split, Split]]:
     """Each source with the split to read from it, and the role that this has in the run."""
     training = find_sources(names, settings, join_many=not settings.weights)
-    wanted: list[tuple[Source, Split, Split]] = [(source, "train", "train") for source in training]
+    wanted: list[tuple[DataSource, Split, Split]] = [(source, "train", "train") for source in training]
     for role, (separate, share) in _held_out_by(settings).items():
         if separate:
             found = find_sources(separate, settings)
@@ -277,17 +289,17 @@ def _wanted(names: Sequence[str], settings: DataSettings) -> list[tuple[Source, 
     return wanted
 
 
-def _shares(source: Source, settings: DataSettings) -> dict[Split, float | None]:
+def _shares(source: DataSource, settings: DataConfig) -> dict[Split, float | None]:
     """What is drawn from a training source: nothing for a split that comes from elsewhere."""
     asked = _held_out_by(settings).items()
     return {split: 0 if separate or split in source.splits else share for split, (separate, share) in asked}
 
 
-def _held_out_by(settings: DataSettings) -> dict[Split, tuple[Sequence[str], float | None]]:
+def _held_out_by(settings: DataConfig) -> dict[Split, tuple[Sequence[str], float | None]]:
     return {"eval": (settings.eval_data, settings.holdout), "test": (settings.test_data, settings.test_holdout)}
 
 
-def _template(tokenizer: Any, settings: DataSettings, context_tokens: int | None) -> Template:
+def _template(tokenizer: Any, settings: DataConfig, context_tokens: int | None) -> Template:
     if context_tokens and (settings.seq_len or 0) > context_tokens:
         raise UserError(f"--seq-len {settings.seq_len} is more than the {context_tokens} tokens that the model takes.")
     encoder = Encoder(tokenizer, settings.special_tokens)
@@ -295,18 +307,18 @@ def _template(tokenizer: Any, settings: DataSettings, context_tokens: int | None
     return Template(tokenizer, encoder, settings.chat_template, TEMPLATE_DAY, row_tokens=row_tokens)
 
 
-def _load(groups: Sequence[Sequence[File]], template: Template, settings: DataSettings) -> list[Store]:
-    stores = [load_store(files, template, settings) for files in groups]
+def _load(groups: Sequence[Sequence[File]], template: Template, settings: DataConfig) -> list[TokenCache]:
+    stores = [load_token_cache(files, template, settings) for files in groups]
     evict()
-    if settings.columns and not any(store.account.used_columns for store in stores):
-        read_as = "; ".join(how for store in stores for how in store.account.read_as) or "plain text"
+    if settings.columns and not any(store.stats.used_columns for store in stores):
+        read_as = "; ".join(how for store in stores for how in store.stats.read_as) or "plain text"
         raise UserError(
             f"--columns asks for {listing(settings.columns, 30)}, but no source has that. Found: {read_as}."
         )
     return stores
 
 
-def _notes(source: Source, split: Split, role: Split) -> list[str]:
+def _notes(source: DataSource, split: Split, role: Split) -> list[str]:
     """What was left out of a source of which one split is read."""
     notes = [*source.notes, *tallies(source.left_out)]
     if role == "train":
@@ -317,11 +329,11 @@ def _notes(source: Source, split: Split, role: Split) -> list[str]:
 
 
 def _part(
-    name: str, role: Split, notes: list[str], store: Store, examples: Examples, seq_len: int, settings: DataSettings
-) -> Part:
+    name: str, role: Split, notes: list[str], store: TokenCache, examples: Examples, seq_len: int, settings: DataConfig
+) -> SourceSplit:
     examples = first_examples(store.records, examples, settings.max_examples)
     chosen = {split: np.full(len(examples), split == role) for split in get_args(Split)}
-    part = Part(name, role, notes, store, examples, chosen)
+    part = SourceSplit(name, role, notes, store, examples, chosen)
     if not len(examples):
         raise UserError(f"{part.name} has nothing to score: {'; '.join(problems(part, seq_len)) or 'it is empty'}.")
     if settings.max_examples and is_capped(part, settings.max_examples):

@@ -12,11 +12,11 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.data.reading import Draft, Reading
+from shoestring.data.reading import RecordReader, RenderedText
 from shoestring.data.replies import Span
 from shoestring.data.tokens import Encoder
 
-UNSCORED_BIT = np.uint32(2**31)  # set on a stored token that is context only
+IGNORED_BIT = np.uint32(2**31)  # set on a stored token that is context only
 # `lead` counts the tokens before a conversation's first scored one. Records that are copies share a `checksum`.
 # A conversation may need several records, of which all but the first have `continues` set.
 RECORD = np.dtype(
@@ -35,13 +35,13 @@ _PROMPT_END_CHARS = 12  # This is enough to decide a prompt's last token, and sh
 
 
 class _Encoded(NamedTuple):
-    drafts: list[Draft]  # A draft is here once for each example that it gave.
+    drafts: list[RenderedText]  # A draft is here once for each example that it gave.
     tokens: NDArray[np.uint32]
     lengths: list[int]
     leads: list[int]
 
 
-def encoded(reading: Reading) -> Iterator[tuple[NDArray[np.uint32], NDArray[Any]]]:
+def encoded(reading: RecordReader) -> Iterator[tuple[NDArray[np.uint32], NDArray[Any]]]:
     """Arrays of tokens, and of the RECORDs that end in them."""
     open_tokens = checksum = 0
     for drafts, tokens, lengths, leads in _in_parallel(reading):
@@ -55,7 +55,7 @@ def encoded(reading: Reading) -> Iterator[tuple[NDArray[np.uint32], NDArray[Any]
         yield tokens, np.array(records, RECORD)
 
 
-def _in_parallel(reading: Reading) -> Iterator[_Encoded]:
+def _in_parallel(reading: RecordReader) -> Iterator[_Encoded]:
     waiting: deque[Future[_Encoded]] = deque()
     gc.freeze()  # or short records would set off collection after collection over all that transformers has loaded
     try:
@@ -69,7 +69,7 @@ def _in_parallel(reading: Reading) -> Iterator[_Encoded]:
         gc.unfreeze()
 
 
-def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
+def _batches(drafts: Iterable[RenderedText]) -> Iterator[list[RenderedText]]:
     batch, chars = [], 0
     for draft in drafts:
         batch.append(draft)
@@ -80,8 +80,8 @@ def _batches(drafts: Iterable[Draft]) -> Iterator[list[Draft]]:
     yield batch
 
 
-def _encode(drafts: list[Draft], reading: Reading) -> _Encoded:
-    encoder, stop_tokens = reading.encoder, reading.account.stop_token_ids
+def _encode(drafts: list[RenderedText], reading: RecordReader) -> _Encoded:
+    encoder, stop_tokens = reading.encoder, reading.stats.stop_token_ids
     documents = iter(encoder.encode([draft.text for draft in drafts if draft.replies is None]))
     chats = iter(encoder.encode([draft.text for draft in drafts if draft.replies is not None], offsets=True))
     seams = _Seams(encoder, reading.template.max_tokens)
@@ -120,7 +120,7 @@ def _encode(drafts: list[Draft], reading: Reading) -> _Encoded:
                 repeated_tokens = replies[-1][1]
     array = np.array(tokens, np.uint32)
     for start, stop in unscored:
-        array[start:stop] |= UNSCORED_BIT
+        array[start:stop] |= IGNORED_BIT
     return _Encoded(examples, array, lengths, leads)
 
 

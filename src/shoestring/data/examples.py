@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.data.cache import Store
+from shoestring.data.cache import TokenCache
 from shoestring.data.packing import Indices, pack_tightly
 from shoestring.data.splits import Split
 
@@ -21,13 +21,13 @@ TEXT_TOKENS, _LONGEST_DEFAULT_TOKENS = 1024, 8192
 
 
 @dataclass(frozen=True)
-class Part:
+class SourceSplit:
     """A source, or one of a dataset's own splits."""
 
     name: str
     role: Split
     notes: list[str]
-    store: Store
+    store: TokenCache
     examples: Examples
     chosen: dict[str, Mask]  # for each split, which examples are in it
     released: list[int] = field(default_factory=list)  # examples that could not stay held out, for their copies
@@ -38,7 +38,9 @@ def longest_row(seq_len: int | None, context_tokens: int | None) -> int:
     return seq_len or min(context_tokens or _LONGEST_DEFAULT_TOKENS, _LONGEST_DEFAULT_TOKENS)
 
 
-def default_seq_len(stores: Sequence[Store], context_tokens: int | None, batch_tokens: int | None, pack: bool) -> int:
+def default_seq_len(
+    stores: Sequence[TokenCache], context_tokens: int | None, batch_tokens: int | None, pack: bool
+) -> int:
     """Enough for the longest conversation, and for text up to 1,024 tokens."""
 
     def longest(is_chat: bool) -> int:
@@ -57,7 +59,7 @@ def default_seq_len(stores: Sequence[Store], context_tokens: int | None, batch_t
     return min(choices, key=lambda size: max(len(pack_tightly(lengths, size)[1]) * size / total, 1.02))
 
 
-def cut(store: Store, number: int, seq_len: int, stride: int | None = None) -> Examples:
+def cut(store: TokenCache, number: int, seq_len: int, stride: int | None = None) -> Examples:
     """Documents in as many pieces as they need, and the start of each conversation that has something to score."""
     records, bos = store.records, len(store.bos)
     lengths = records["length"]

@@ -10,13 +10,13 @@ from shoestring.data.records import BadRecord, Message
 _CITATION = re.compile(" ?\ue200cite\ue202[^\ue200\ue201]*\ue201")  # ChatGPT shows a link in its place
 
 
-class Export(NamedTuple):
+class ChatExport(NamedTuple):
     app: str
     turns: list[Message]
     is_cut: bool = False  # before a turn with a picture or a file, to which later replies would refer
 
 
-def read_export(record: dict[str, Any]) -> Export | None:
+def read_export(record: dict[str, Any]) -> ChatExport | None:
     try:
         match record:
             case {"mapping": dict(nodes), "current_node": last}:
@@ -29,13 +29,13 @@ def read_export(record: dict[str, Any]) -> Export | None:
                 system = record.get("systemInstruction") or record.get("system_instruction")
                 turns = [system | {"role": "system"}, *turns] if system else turns
                 messages = [{"role": turn.get("role", "user"), "content": turn["parts"]} for turn in turns]
-                return Export("Gemini", messages)
+                return ChatExport("Gemini", messages)
     except (AttributeError, KeyError, TypeError) as error:
         raise BadRecord(f"this looks like a chat app's export, but is not whole ({error!r:.80}).") from None
     return None
 
 
-def _shown(app: str, turns: Iterable[Message | None]) -> Export:
+def _shown(app: str, turns: Iterable[Message | None]) -> ChatExport:
     """None stands for a turn that is not all text. An app may save one reply in several pieces."""
     listed = list(turns)
     said = [turn for turn in takewhile(bool, listed) if turn and turn["content"].strip()]
@@ -43,7 +43,7 @@ def _shown(app: str, turns: Iterable[Message | None]) -> Export:
         {"role": role, "content": "\n\n".join(turn["content"] for turn in run)}
         for role, run in groupby(said, lambda turn: turn["role"])
     ]
-    return Export(app, messages, None in listed)
+    return ChatExport(app, messages, None in listed)
 
 
 def _branch(nodes: dict[str, Any], last: Any, parent_key: str) -> list[Any]:

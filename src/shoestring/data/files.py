@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Literal
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data.jsons import json_lines, json_values, starts_with_records
 from shoestring.data.layouts import LeftOut
-from shoestring.data.records import Account, BadRecord, Numbered, TextFile
+from shoestring.data.records import BadRecord, Numbered, ReadStats, TextFile
 from shoestring.data.tables import table_rows
 
 if sys.version_info >= (3, 14):
@@ -66,7 +66,7 @@ def format_of(name: str) -> Format | None:
     return _FORMATS.get(path.suffix)
 
 
-def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account) -> Numbered:
+def read_file(raw: BinaryIO, name: str, settings: DataConfig, stats: ReadStats) -> Numbered:
     """Yields each record with its line: a TextFile, a value as JSON would give it, a LeftOut or a BadRecord."""
     kind = format_of(name) or "text"
     head = _unpacked(raw, name).read(_SAMPLE_BYTES)
@@ -85,12 +85,12 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
     if settings.encoding and head.isascii():
         # Only other bytes than ASCII can show that a file is UTF-8, and so is not what --encoding is for.
         sample = _first_block_beyond_ascii(_unpacked(raw, name)) or head
-    encoding = _encoding(sample, settings.encoding, account)
+    encoding = _encoding(sample, settings.encoding, stats)
     if encoding is None:
         yield 0, BadRecord("this is not a text file. Unpack it, save it as UTF-8 text or CSV, or add --encoding utf-8.")
         return
     if kind == "text" and starts_with_records(head.decode(encoding, "replace"), settings.columns):
-        account.describe("read as JSON")
+        stats.describe("read as JSON")
         kind = "json"
 
     text = io.TextIOWrapper(_unpacked(raw, name), encoding, "surrogateescape")
@@ -98,11 +98,11 @@ def read_file(raw: BinaryIO, name: str, settings: DataSettings, account: Account
         case "text":
             yield 0, TextFile(iter(lambda: text.read(_BLOCK_CHARS), ""))
         case "table":
-            yield from table_rows(text, settings.columns, account)
+            yield from table_rows(text, settings.columns, stats)
         case "json":
-            yield from json_values(text, settings.columns, account)
+            yield from json_values(text, settings.columns, stats)
         case "jsonl":
-            yield from json_lines(text, settings.columns, account)
+            yield from json_lines(text, settings.columns, stats)
 
 
 def _why_not_data(head: bytes, kind: Format) -> str | None:
@@ -116,7 +116,7 @@ def _why_not_data(head: bytes, kind: Format) -> str | None:
     return None
 
 
-def _encoding(sample: bytes, named: str | None, account: Account) -> str | None:
+def _encoding(sample: bytes, named: str | None, stats: ReadStats) -> str | None:
     """The codec to read a file with, or None for a binary file. `named` is for the files that are not Unicode."""
     import chardet
 
@@ -131,11 +131,11 @@ def _encoding(sample: bytes, named: str | None, account: Account) -> str | None:
         return None
     if named and not encoding.startswith("utf"):
         if encoding != "ascii":
-            account.use("encoding")
+            stats.use("encoding")
         encoding = named
     if encoding in ("ascii", "utf-8", "utf-8-sig"):
         return "utf-8-sig"
-    account.describe(encoding)
+    stats.describe(encoding)
     return encoding
 
 

@@ -8,12 +8,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data import hub, ipfs, remote
 from shoestring.data.chat import BUILT_IN
 from shoestring.data.files import format_of
-from shoestring.data.listing import LINK, LeftOut, Tree, tallies
-from shoestring.data.sources import WILDCARD, NothingToRead, Source, folder_source, glob_source, local_file
+from shoestring.data.listing import LINK, SkippedPaths, Tree, tallies
+from shoestring.data.sources import WILDCARD, DataSource, NothingToRead, folder_source, glob_source, local_file
 from shoestring.errors import UserError
 
 # Names are taken for a shell's expansion of a glob from this many on, or from fewer if they are short documents,
@@ -22,7 +22,7 @@ _MANY_NAMES, _MANY_NOTES = 33, 10
 _NOTE_BYTES = 2**16
 
 
-def find_sources(names: Sequence[str], settings: DataSettings, join_many: bool = True) -> list[Source]:
+def find_sources(names: Sequence[str], settings: DataConfig, join_many: bool = True) -> list[DataSource]:
     """One source for each name, but a single one for the many names that a shell makes of `notes/*`."""
     if not names:
         raise UserError("Name the data: a file, a folder, a glob, a URL or a Hub dataset.")
@@ -49,7 +49,7 @@ def _drive(name: str) -> str | None:
     return path.drive if os.path.lexists(path) else None
 
 
-def _local_sources(names: list[str], settings: DataSettings) -> list[Source]:
+def _local_sources(names: list[str], settings: DataConfig) -> list[DataSource]:
     """In `notes/* faq.csv` the notes are joined and the table stays a source of its own."""
     depth = len(_common_folder(names).parts)
     groups: list[list[str]] = []
@@ -70,7 +70,7 @@ def _are_many(names: Sequence[str]) -> bool:
     return sum(path.is_file() and path.stat().st_size < _NOTE_BYTES for path in documents) >= _MANY_NOTES
 
 
-def _each_source(names: Sequence[str], settings: DataSettings) -> list[Source]:
+def _each_source(names: Sequence[str], settings: DataConfig) -> list[DataSource]:
     """A few names in one folder may be a shell's expansion too, so what that folder would leave out is left out."""
     if len(names) == 1 or len({_local_path(name).parent for name in names}) > 1:
         return [_find(name, settings) for name in names]
@@ -79,7 +79,7 @@ def _each_source(names: Sequence[str], settings: DataSettings) -> list[Source]:
     return sources
 
 
-def _joined_sources(names: Sequence[str], settings: DataSettings) -> list[Source]:
+def _joined_sources(names: Sequence[str], settings: DataConfig) -> list[DataSource]:
     """The names as one source, followed by any datasets among them, whose splits keep them apart."""
     if len(names) == 1:
         return [_find(names[0], settings)]
@@ -93,10 +93,10 @@ def _joined_sources(names: Sequence[str], settings: DataSettings) -> list[Source
     for member in members:
         _add(left_out, member.left_out, prefix=f"{member.name.rstrip('/')}/")
     name = f"{members[0].name} and {len(members) - 1:,} more"
-    return [Source(name, {"train": files}, left_out, members=members), *datasets]
+    return [DataSource(name, {"train": files}, left_out, members=members), *datasets]
 
 
-def _admitted(names: Sequence[str], settings: DataSettings) -> tuple[list[Source], LeftOut]:
+def _admitted(names: Sequence[str], settings: DataConfig) -> tuple[list[DataSource], SkippedPaths]:
     """The sources of the names that are data, and the others by reason."""
     root = _common_folder(names)
     tree = Tree.local(root)
@@ -120,7 +120,7 @@ def _admitted(names: Sequence[str], settings: DataSettings) -> tuple[list[Source
     return sources, tree.left_out
 
 
-def _add(left_out: LeftOut, more: LeftOut, prefix: str = "") -> None:
+def _add(left_out: SkippedPaths, more: SkippedPaths, prefix: str = "") -> None:
     for reason, paths in more.items():
         left_out.setdefault(reason, []).extend(prefix + path for path in paths)
 
@@ -135,7 +135,7 @@ def _common_folder(names: Sequence[str]) -> Path:
     return Path(os.path.commonpath(parents))
 
 
-def _find(name: str, settings: DataSettings) -> Source:
+def _find(name: str, settings: DataConfig) -> DataSource:
     path = Path(name).expanduser()
     with _reading(name):
         if name.startswith("ipfs://"):
@@ -143,7 +143,7 @@ def _find(name: str, settings: DataSettings) -> Source:
         if "://" in name:
             return remote.url_source(name)
         if path.is_file():
-            return Source(name, {"train": [local_file(name, path)]})
+            return DataSource(name, {"train": [local_file(name, path)]})
         if hub.is_dataset(name):
             return hub.dataset_source(name)
         if path.is_dir():
@@ -163,7 +163,7 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None
 
 
-def absolute(settings: DataSettings, sources: Sequence[str]) -> dict[str, Any]:
+def absolute(settings: DataConfig, sources: Sequence[str]) -> dict[str, Any]:
     """The settings that name files, with local paths made absolute."""
     groups = {"data": sources, "eval_data": settings.eval_data, "test_data": settings.test_data}
     files = {

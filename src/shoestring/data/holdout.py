@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoestring.data.copies import Copies, find_copies
-from shoestring.data.examples import Examples, Mask, Part, item_checksums, opens_item, unit_numbers
+from shoestring.data.examples import Examples, Mask, SourceSplit, item_checksums, opens_item, unit_numbers
 from shoestring.data.packing import Indices
 from shoestring.data.splits import SPLIT_NAMES, Split
 from shoestring.errors import UserError
@@ -22,7 +22,7 @@ _DRAWN_IN_TURN: tuple[Split, ...] = ("test", "eval")
 _STREAM = 2**31  # keeps these draws apart from those of the epochs and of packing
 
 
-def draw(part: Part, shares: Mapping[Split, float | None], seed: int) -> None:
+def draw(part: SourceSplit, shares: Mapping[Split, float | None], seed: int) -> None:
     """Moves a share of a source's examples from training to each split."""
     for index, split in enumerate(_DRAWN_IN_TURN):
         left, share = np.flatnonzero(part.chosen["train"]), shares[split]
@@ -31,7 +31,7 @@ def draw(part: Part, shares: Mapping[Split, float | None], seed: int) -> None:
         part.chosen["train"][held], part.chosen[split][held] = False, True
 
 
-def cap(part: Part) -> None:
+def cap(part: SourceSplit) -> None:
     """A dataset's own validation split can be huge. Only its start is scored, in whole conversations."""
     lengths = part.examples["length"]
     units = unit_numbers(part.store.records, part.examples)
@@ -44,7 +44,7 @@ def cap(part: Part) -> None:
 class _Side:
     """The held-out or the training examples of several parts, numbered in one sequence."""
 
-    def __init__(self, parts: Sequence[Part], splits: Sequence[Split]) -> None:
+    def __init__(self, parts: Sequence[SourceSplit], splits: Sequence[Split]) -> None:
         self.parts, self._splits = parts, splits
         self._places = [np.flatnonzero(np.any([part.chosen[split] for split in splits], axis=0)) for part in parts]
         self.selection = [(part.store, part.examples[at]) for part, at in zip(parts, self._places, strict=True)]
@@ -78,7 +78,12 @@ class _Side:
 
 
 def separate(
-    parts: Sequence[Part], unscored: Sequence[Part], tokenizer: Any, *, refuse_copies: bool, keep_every_source: bool
+    parts: Sequence[SourceSplit],
+    unscored: Sequence[SourceSplit],
+    tokenizer: Any,
+    *,
+    refuse_copies: bool,
+    keep_every_source: bool,
 ) -> None:
     """Leaves no copy or near copy of a held-out example in training.
 
@@ -124,7 +129,7 @@ def separate(
             return
 
 
-def trained_on(scored: Sequence[Part], trained: Sequence[Part], tokenizer: Any) -> list[Mask]:
+def trained_on(scored: Sequence[SourceSplit], trained: Sequence[SourceSplit], tokenizer: Any) -> list[Mask]:
     """For each scored part, which of its examples share their text with the training examples of the other parts."""
     held = _Side(scored, ("eval",))
     copies = find_copies(held.selection, _Side(trained, ("train",)).selection, tokenizer)
@@ -174,7 +179,7 @@ def _affordable(
     return keeping(bisect_left(range(1, len(units) + 1), True, key=costs_too_much))
 
 
-def _refusal(given: Part, trained: Part) -> str:
+def _refusal(given: SourceSplit, trained: SourceSplit) -> str:
     if given.name == trained.name and given.store.files[0].name != trained.store.files[0].name:
         return (
             f"The {SPLIT_NAMES[given.role]} split of {given.name} holds most of its training split, "

@@ -7,7 +7,7 @@ from pathlib import Path
 from shoestring.data.files import format_of
 from shoestring.data.layouts import listing
 from shoestring.data.remote import remote_file
-from shoestring.data.sources import File, Source, local_file
+from shoestring.data.sources import DataSource, File, local_file
 from shoestring.data.splits import SPLIT_OF, Split
 from shoestring.errors import UserError, import_extra
 
@@ -24,7 +24,7 @@ def is_dataset(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base)) and not format_of(base) and not folder.parent.exists()
 
 
-def dataset_source(name: str) -> Source:
+def dataset_source(name: str) -> DataSource:
     base, config, split = _parts(name)
     folder = Path(base).expanduser()
     listed = _saved(folder) or _listed(str(folder.absolute()) if folder.is_dir() else base, config)
@@ -41,7 +41,7 @@ def dataset_source(name: str) -> Source:
     splits: dict[Split, list[File]] = {"train": files(trained)}
     if not split:
         splits |= {SPLIT_OF[own]: files(own) for own in listed if own != trained and own in SPLIT_OF}
-    return Source(name, splits, split_notes=[f"its split {trained}, of: {listing([*listed], 10)}"])
+    return DataSource(name, splits, split_notes=[f"its split {trained}, of: {listing([*listed], 10)}"])
 
 
 def _parts(name: str) -> tuple[str, str, str]:

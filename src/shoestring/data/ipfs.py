@@ -13,10 +13,10 @@ from typing import Any
 from urllib.parse import quote
 from urllib.request import urlopen
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data.cache_folder import digest, entry, publish
 from shoestring.data.records import MAX_RECORD_CHARS
-from shoestring.data.sources import Source, folder_source, local_file
+from shoestring.data.sources import DataSource, folder_source, local_file
 from shoestring.errors import UserError
 from shoestring.terminal import size
 
@@ -24,7 +24,7 @@ _CID = re.compile(r"[A-Za-z0-9]{8,}")
 _TIMEOUT_SECONDS = 120
 
 
-def ipfs_source(name: str, settings: DataSettings) -> Source:
+def ipfs_source(name: str, settings: DataConfig) -> DataSource:
     address = name.removeprefix("ipfs://").strip("/")
     if not _CID.fullmatch(address.partition("/")[0]) or ".." in address.split("/"):
         raise UserError(f"{name} is not an IPFS address. Write ipfs://CID or ipfs://CID/PATH.")
@@ -40,16 +40,16 @@ def ipfs_source(name: str, settings: DataSettings) -> Source:
         hashes, listed = json.loads((folder / "corpus.json").read_text())
         files = [local_file(f"ipfs://{piece}", folder / "pieces" / piece) for piece in hashes]
         limited = "; see --ipfs-limit" if len(hashes) < listed else ""
-        return Source(
+        return DataSource(
             name, {"train": files}, notes=[f"Bittensor corpus: {len(hashes):,} of {listed:,} pieces{limited}"]
         )
     root = next((folder / "root").iterdir())
     if root.is_file():
-        return Source(name, {"train": [local_file(name, root)]})
+        return DataSource(name, {"train": [local_file(name, root)]})
     return folder_source(name, root)
 
 
-def _gateway(settings: DataSettings) -> str:
+def _gateway(settings: DataConfig) -> str:
     announced = Path(os.environ.get("IPFS_PATH") or "~/.ipfs", "gateway").expanduser()  # a running kubo writes this
     gateway = settings.ipfs_gateway or os.environ.get("IPFS_GATEWAY") or (announced.is_file() and announced.read_text())
     if not gateway:

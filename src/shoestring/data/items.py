@@ -5,14 +5,23 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data.exports import read_export
 from shoestring.data.files import format_of, read_file
 from shoestring.data.json_objects import is_conversation, is_sentence
-from shoestring.data.layouts import Layout, LeftOut, find_layout, no_layout
+from shoestring.data.layouts import LeftOut, RecordSchema, find_layout, no_layout
 from shoestring.data.messages import as_text, content_text, read_messages, read_tools, unknown_role
 from shoestring.data.preferences import marked_bad_by, read_pair
-from shoestring.data.records import TOO_DEEP, Account, BadRecord, Conversation, Message, Numbered, Place, TextFile
+from shoestring.data.records import (
+    TOO_DEEP,
+    BadRecord,
+    Conversation,
+    Message,
+    Numbered,
+    ReadStats,
+    SourceLocation,
+    TextFile,
+)
 from shoestring.data.turns import (
     Turn,
     as_history,
@@ -38,30 +47,30 @@ _WHY_IDLE = {
 
 
 def read_items(
-    raw: BinaryIO, name: str, file_number: int, settings: DataSettings, account: Account
+    raw: BinaryIO, name: str, file_number: int, settings: DataConfig, stats: ReadStats
 ) -> Iterator[tuple[int, Item | BadRecord]]:
     """Yields each record's line with its meaning, or with the reason why it cannot be used.
 
     What can be read but must not be learned is counted in the account instead.
     """
-    records = _with_questions_apart(read_file(raw, name, settings, account), account)
-    for line, value in joined_turns(records, format_of(name) in ("json", "text", None), settings, account):
+    records = _with_questions_apart(read_file(raw, name, settings, stats), stats)
+    for line, value in joined_turns(records, format_of(name) in ("json", "text", None), settings, stats):
         item: Item | BadRecord | LeftOut
         try:
-            item = _item(value, (file_number, line), settings, account)
+            item = _item(value, (file_number, line), settings, stats)
         except BadRecord as error:
             item = error
         except RecursionError:
             item = BadRecord(TOO_DEEP)
         if isinstance(item, LeftOut):
-            account.count(item.event, (file_number, line))
+            stats.count(item.event, (file_number, line))
         else:
             yield line, item
 
 
-def idle_flags(settings: DataSettings, accounts: Sequence[Account], has_chats: bool) -> list[str]:
+def idle_flags(settings: DataConfig, accounts: Sequence[ReadStats], has_chats: bool) -> list[str]:
     """A line for each reading flag that was given, but made no difference to any of the sources."""
-    used = {flag for account in accounts for flag in account.used_flags}
+    used = {flag for stats in accounts for flag in stats.used_flags}
     reasons = {flag: why for flag, why in _WHY_IDLE.items() if getattr(settings, flag) and flag not in used}
     if settings.score == "all" and not has_chats:
         reasons["score"] = "there are no conversations, and documents are always scored whole"
@@ -71,7 +80,7 @@ def idle_flags(settings: DataSettings, accounts: Sequence[Account], has_chats: b
     return lines
 
 
-def _with_questions_apart(records: Numbered, account: Account) -> Numbered:
+def _with_questions_apart(records: Numbered, stats: ReadStats) -> Numbered:
     """SQuAD's record is an article, whose paragraphs each have several questions. Each question becomes a record."""
     for line, record in records:
         if not (isinstance(record, dict) and ("paragraphs" in record or "qas" in record)):
@@ -81,7 +90,7 @@ def _with_questions_apart(records: Numbered, account: Account) -> Numbered:
         if not (is_turns(paragraphs) and all(isinstance(paragraph.get("qas"), list) for paragraph in paragraphs)):
             yield line, record
             continue
-        account.describe("SQuAD")
+        stats.describe("SQuAD")
         for paragraph in paragraphs:
             for asked in paragraph["qas"]:
                 match asked:
@@ -91,7 +100,7 @@ def _with_questions_apart(records: Numbered, account: Account) -> Numbered:
                         yield line, BadRecord(f"each of qas needs a question and answers, not {asked!r:.60}.")
 
 
-def _item(value: Any, place: Place, settings: DataSettings, account: Account) -> Item | LeftOut:
+def _item(value: Any, place: SourceLocation, settings: DataConfig, stats: ReadStats) -> Item | LeftOut:
     if not isinstance(value, dict):
         if isinstance(value, BadRecord):
             raise value
@@ -104,18 +113,18 @@ def _item(value: Any, place: Place, settings: DataSettings, account: Account) ->
     keys = tuple(value)
     layout = find_layout(keys, settings.columns)
     if not (layout and layout.is_named) and (export := read_export(value)):
-        account.describe(f"exported by {export.app}")
+        stats.describe(f"exported by {export.app}")
         if export.is_cut:
-            account.count("ended before a turn with a picture or a file", place)
+            stats.count("ended before a turn with a picture or a file", place)
         return Conversation(read_messages(export.turns))
     if not layout and len(keys) == 1 and is_sentence(keys[0]):
-        return _item({"question": keys[0], "answer": value[keys[0]]}, place, settings, account)
+        return _item({"question": keys[0], "answer": value[keys[0]]}, place, settings, stats)
     if not layout:
         raise no_layout(keys, settings.columns)
 
-    account.describe(layout.description)
+    stats.describe(layout.description)
     if layout.is_named:
-        account.used_columns = True
+        stats.used_columns = True
     first = value[layout.columns[0]]
     if layout.kind == "text" or (layout.kind == "named" and not isinstance(first, list)):
         return as_text(first, layout.columns[0])
@@ -123,13 +132,13 @@ def _item(value: Any, place: Place, settings: DataSettings, account: Account) ->
         raise BadRecord(f"{unknown_role(first)} Or learn it as a document, with --columns TEXT.")
     if column := marked_bad_by(value, layout):
         return LeftOut(f"left out, since {column} marks the reply as bad")
-    return _conversation(value, layout, settings, account)
+    return _conversation(value, layout, settings, stats)
 
 
-def _conversation(record: dict[str, Any], layout: Layout, settings: DataSettings, account: Account) -> Conversation:
+def _conversation(record: dict[str, Any], layout: RecordSchema, settings: DataConfig, stats: ReadStats) -> Conversation:
     def messages_of(turns: Any) -> list[Message]:
         if settings.assistant and is_turns(turns):
-            turns = with_roles(turns, settings.assistant, account)
+            turns = with_roles(turns, settings.assistant, stats)
         return read_messages(turns)
 
     *prompt_columns, last_column = layout.columns
@@ -174,7 +183,7 @@ def _chat_turns(entries: Any) -> Any:
     return turns
 
 
-def _history(record: dict[str, Any], layout: Layout) -> list[Turn]:
+def _history(record: dict[str, Any], layout: RecordSchema) -> list[Turn]:
     """The turns before the prompt, which are given as turns or as [prompt, reply] pairs."""
     if not layout.history:
         return []
@@ -207,7 +216,7 @@ def _add_system(messages: list[Message], system: str) -> None:
         messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
 
 
-def _tools(record: dict[str, Any], layout: Layout) -> list[Any]:
+def _tools(record: dict[str, Any], layout: RecordSchema) -> list[Any]:
     if layout.tools:
         return read_tools(_from_json(record[layout.tools], layout.tools))
     # OpenAI's preference pairs have them beside the prompt's messages.

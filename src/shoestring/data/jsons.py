@@ -18,7 +18,7 @@ from shoestring.data.json_objects import (
 )
 from shoestring.data.layouts import LeftOut, find_layout
 from shoestring.data.messages import WrittenFloat
-from shoestring.data.records import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, Account, BadRecord, Numbered
+from shoestring.data.records import MAX_NESTING, MAX_RECORD_CHARS, TOO_DEEP, TOO_LARGE, BadRecord, Numbered, ReadStats
 
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda _: None, strict=False)
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -47,14 +47,14 @@ def starts_with_records(head: str, wanted: tuple[str, ...]) -> bool:
     return bool(find_layout(tuple(first), wanted) or has_credentials(first) or shape_of(first, wanted) == "entries")
 
 
-def json_lines(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbered:
+def json_lines(text: TextIO, wanted: tuple[str, ...], stats: ReadStats) -> Numbered:
     for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 1), ""), 1):
         if len(line) > MAX_RECORD_CHARS:
             yield number, BadRecord(TOO_LARGE)
             while line and not line.endswith("\n"):
                 line = text.readline(2**20)
         elif number == 1 and line.strip() in ("[", "{"):  # indented JSON under the other name
-            yield from json_values(text, wanted, account, line)
+            yield from json_values(text, wanted, stats, line)
             return
         elif line := line.lstrip("\ufeff").rstrip().removesuffix(","):  # files joined by `cat` keep their marks
             try:
@@ -67,7 +67,7 @@ def json_lines(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbe
                 yield number, record
 
 
-def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already_read: str = "") -> Numbered:
+def json_values(text: TextIO, wanted: tuple[str, ...], stats: ReadStats, already_read: str = "") -> Numbered:
     """The records of an array, of an object that holds them, or of values that follow one another."""
     cursor = _Cursor(text, already_read)
     first = True
@@ -78,7 +78,7 @@ def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already
         except BrokenFile as error:
             if opener != "{" or error.args[1] != TOO_LARGE:
                 raise
-            account.describe("a JSON object, entry by entry")
+            stats.describe("a JSON object, entry by entry")
             for line, key, value in cursor.entries():
                 is_reply = isinstance(value, str) and is_sentence(key)
                 yield line, {key: value} if is_reply else value
@@ -92,13 +92,13 @@ def json_values(text: TextIO, wanted: tuple[str, ...], account: Account, already
                 yield from chain(top, items)
         elif first and opener == "{":
             again = _Cursor(StringIO(), cursor.window[cursor.start : cursor.at], line)
-            yield from [(line, value)] if cursor.peek() else _unwrapped(value, again, wanted, account)
+            yield from [(line, value)] if cursor.peek() else _unwrapped(value, again, wanted, stats)
         else:
             yield line, value
         first = False
 
 
-def _unwrapped(whole: Any, cursor: "_Cursor", wanted: tuple[str, ...], account: Account) -> Numbered:
+def _unwrapped(whole: Any, cursor: "_Cursor", wanted: tuple[str, ...], stats: ReadStats) -> Numbered:
     """The records of a file that is one object. `cursor` reads it again, to give each record inside its own line."""
     match shape_of(whole, wanted):
         case "record":
@@ -106,14 +106,14 @@ def _unwrapped(whole: Any, cursor: "_Cursor", wanted: tuple[str, ...], account: 
         case "list":
             yield from ((line, item) for line, _, item in cursor.entries(list_key(whole)))
         case "values":
-            account.describe("the values of a JSON object, without its keys")
+            stats.describe("the values of a JSON object, without its keys")
             yield from ((line, value) for line, _, value in cursor.entries())
         case "entries":
-            account.describe("the keys and values of a JSON object")
+            stats.describe("the keys and values of a JSON object")
             names = ("key", "value") if names_entries(wanted) else ("prompt", "reply")
             yield from ((line, dict(zip(names, entry, strict=True))) for line, *entry in cursor.entries(mixed=True))
         case "tasks":
-            account.describe("Natural Instructions")
+            stats.describe("Natural Instructions")
             for line, _, instance in cursor.entries("Instances"):
                 yield line, task_record(whole["Definition"], instance)
         case "credentials":

@@ -45,7 +45,7 @@ class LeftOut:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordSchema:
     """Which keys of a record hold what.
 
     | kind | columns |
@@ -85,7 +85,7 @@ def key_like(keys: Sequence[str], pattern: str) -> str | None:
 
 
 @lru_cache(maxsize=256)
-def find_layout(keys: tuple[str, ...], wanted: tuple[str, ...]) -> Layout | None:
+def find_layout(keys: tuple[str, ...], wanted: tuple[str, ...]) -> RecordSchema | None:
     """The layout of records with these keys, or None where there is none or more than one."""
     layout = _named_layout(keys, wanted)
     if not layout:
@@ -96,7 +96,7 @@ def find_layout(keys: tuple[str, ...], wanted: tuple[str, ...]) -> Layout | None
     return layout and replace(layout, description=_description(layout, keys))
 
 
-def _named_layout(keys: Sequence[str], wanted: Sequence[str]) -> Layout | None:
+def _named_layout(keys: Sequence[str], wanted: Sequence[str]) -> RecordSchema | None:
     plain = [plain_key(key) for key in keys]
     if not wanted or any(plain.count(plain_key(name)) != 1 for name in wanted):
         return None
@@ -105,11 +105,11 @@ def _named_layout(keys: Sequence[str], wanted: Sequence[str]) -> Layout | None:
     columns = (*(part for part in parts if part != reasoning), last)
     rejected = key_like([key for key in keys if key not in columns], _REJECTED)
     if rejected and key_like([last], _CHOSEN):
-        return Layout("preference", columns, is_named=True, rejected=rejected, reasoning=reasoning)
-    return Layout("exchange" if parts else "named", columns, is_named=True, reasoning=reasoning)
+        return RecordSchema("preference", columns, is_named=True, rejected=rejected, reasoning=reasoning)
+    return RecordSchema("exchange" if parts else "named", columns, is_named=True, reasoning=reasoning)
 
 
-def _preference_layout(keys: Sequence[str]) -> Layout | None:
+def _preference_layout(keys: Sequence[str]) -> RecordSchema | None:
     chosen = keys_like(keys, "chosen") or keys_like(keys, _CHOSEN)
     rejected = keys_like(keys, "rejected") or keys_like(keys, _REJECTED)
     if len(chosen) != 1 or len(rejected) != 1:
@@ -124,21 +124,21 @@ def _preference_layout(keys: Sequence[str]) -> Layout | None:
         return None
     elif not prompts:
         prompts = keys_like(keys, f"{_CONTEXT}|{_TEXT}")
-    return Layout("preference", (*prompts, *chosen), rejected=rejected[0])
+    return RecordSchema("preference", (*prompts, *chosen), rejected=rejected[0])
 
 
-def _usual_layout(keys: Sequence[str]) -> Layout | None:
+def _usual_layout(keys: Sequence[str]) -> RecordSchema | None:
     chats = keys_like(keys, _CHAT)
     replies = keys_like(keys, _REPLY)
     if len(chats) == 1:
         replies = replies or keys_like(keys, _CHOSEN)
         # Among several, none is known to answer the chat.
-        return Layout("chat", (chats[0],), reply=replies[0] if len(replies) == 1 else None)
+        return RecordSchema("chat", (chats[0],), reply=replies[0] if len(replies) == 1 else None)
 
     prompts = _prompt_columns(keys)
     is_quiz = bool(key_like(keys, _OPTION))
     if prompts and len(replies) == 1 and not is_quiz:
-        return Layout("exchange", (*prompts, replies[0]))
+        return RecordSchema("exchange", (*prompts, replies[0]))
 
     labels = keys_like(keys, _LABEL)
     if prompts and not replies:
@@ -150,13 +150,13 @@ def _usual_layout(keys: Sequence[str]) -> Layout | None:
     if labels:
         is_turn = bool(key_like(keys, "role|speaker|sender"))
         return _turn_layout(keys, SAID) if is_turn else _labelled_layout(keys, texts, labels)
-    return _labelled_layout(keys, texts, keys_like(keys, _DERIVED_TEXT)) or Layout("text", (texts[0],))
+    return _labelled_layout(keys, texts, keys_like(keys, _DERIVED_TEXT)) or RecordSchema("text", (texts[0],))
 
 
-def _turn_layout(keys: Sequence[str], said_pattern: str) -> Layout | None:
+def _turn_layout(keys: Sequence[str], said_pattern: str) -> RecordSchema | None:
     speaker = key_like(keys, SPEAKER)
     said = key_like(keys, said_pattern)
-    return Layout("turn", (speaker, said)) if speaker and said else None
+    return RecordSchema("turn", (speaker, said)) if speaker and said else None
 
 
 def _prompt_columns(keys: Sequence[str]) -> list[str] | None:
@@ -171,7 +171,7 @@ def _prompt_columns(keys: Sequence[str]) -> list[str] | None:
     return [*leading, *(key for key in contexts if key not in leading)]
 
 
-def _labelled_layout(keys: Sequence[str], prompts: Sequence[str], labels: Sequence[str]) -> Layout | None:
+def _labelled_layout(keys: Sequence[str], prompts: Sequence[str], labels: Sequence[str]) -> RecordSchema | None:
     """A text whose reply is its label.
 
     With any further column, the label could as well be a note about a document, or judge something else than the text.
@@ -181,10 +181,10 @@ def _labelled_layout(keys: Sequence[str], prompts: Sequence[str], labels: Sequen
         return None
     # A label may be given twice, as a number and in words.
     labels = keys_like(labels, r"\w+_(text|name)") or keys_like(labels, r"(?!\w+_id$)\w+") or labels
-    return Layout("exchange", (*prompts, labels[0])) if len(labels) == 1 else None
+    return RecordSchema("exchange", (*prompts, labels[0])) if len(labels) == 1 else None
 
 
-def _with_other_columns(layout: Layout, keys: Sequence[str]) -> Layout | None:
+def _with_other_columns(layout: RecordSchema, keys: Sequence[str]) -> RecordSchema | None:
     """Adds the columns that belong to a conversation without being its prompt or reply."""
     others = [key for key in keys if key not in (*layout.columns, layout.rejected, layout.reasoning)]
     if not layout.is_named:
@@ -201,7 +201,7 @@ def _with_other_columns(layout: Layout, keys: Sequence[str]) -> Layout | None:
     return replace(layout, system=key_like(others, _SYSTEM), tools=key_like(others, _TOOLS))
 
 
-def _description(layout: Layout, keys: Sequence[str]) -> str:
+def _description(layout: RecordSchema, keys: Sequence[str]) -> str:
     *parts, last = layout.columns
     reply = f"{layout.reasoning} (as reasoning) + {last}" if layout.reasoning else last
     exchange = f"{' + '.join(parts)} → user, {reply} → assistant"

@@ -33,10 +33,10 @@ _MODEL_ENTRY = re.compile(
 )
 
 
-LeftOut = dict[str, list[str]]  # for each reason, the paths that it applies to
+SkippedPaths = dict[str, list[str]]  # for each reason, the paths that it applies to
 
 
-def tallies(left_out: LeftOut) -> list[str]:
+def tallies(left_out: SkippedPaths) -> list[str]:
     return [tally(len(paths), reason, paths[0]) for reason, paths in left_out.items()]
 
 
@@ -111,7 +111,7 @@ class Tree:
             self._left_out[OTHER_KIND].pop(inner, None)
 
     @property
-    def left_out(self) -> LeftOut:
+    def left_out(self) -> SkippedPaths:
         return {reason: list(paths) for reason, paths in self._left_out.items() if paths}
 
     def _root_owns(self, name: str) -> str | None:

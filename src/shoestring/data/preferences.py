@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from shoestring.data.layouts import REPLY_LABEL, SAID, Layout, key_like
+from shoestring.data.layouts import REPLY_LABEL, SAID, RecordSchema, key_like
 from shoestring.data.messages import role_of
 from shoestring.data.records import BadRecord
 from shoestring.data.turns import Turn, is_turns, prompt_turns, reply_turns, speaker_of
@@ -29,7 +29,7 @@ class Pair:
     rejected: list[Turn]
 
 
-def read_pair(record: dict[str, Any], layout: Layout) -> Pair:
+def read_pair(record: dict[str, Any], layout: RecordSchema) -> Pair:
     """Reads a record of the kind "preference", whether its prompt has columns of its own or begins both replies."""
     assert layout.rejected
     *prompt_columns, chosen_column = layout.columns
@@ -54,7 +54,7 @@ def read_pair(record: dict[str, Any], layout: Layout) -> Pair:
     return Pair(prompt, chosen, rejected)
 
 
-def marked_bad_by(record: dict[str, Any], layout: Layout) -> str | None:
+def marked_bad_by(record: dict[str, Any], layout: RecordSchema) -> str | None:
     """The column that says that this record's reply is not one to learn, if any does."""
     # A number may as well be a class, so --columns is the way to have it passed over.
     marks = _MARKS_IN_WORDS if layout.is_named else _MARKS

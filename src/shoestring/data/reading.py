@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 from rich.progress import Progress
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data.chat import Template
 from shoestring.data.files import DAMAGE
 from shoestring.data.items import Item, read_items
@@ -16,10 +16,10 @@ from shoestring.data.jsons import BrokenJson
 from shoestring.data.messages import is_reply
 from shoestring.data.records import (
     TOO_DEEP,
-    Account,
     BadRecord,
     Conversation,
-    Place,
+    ReadStats,
+    SourceLocation,
     TextFile,
     check_characters,
 )
@@ -32,10 +32,10 @@ from shoestring.terminal import notes
 _PROGRESS_CHARS = 2**20
 
 
-class Draft(NamedTuple):
+class RenderedText(NamedTuple):
     """One example of a conversation, or one piece of a document."""
 
-    place: Place
+    place: SourceLocation
     text: str
     replies: list[Span] | None = None
     repeated_tokens: int = 0
@@ -45,25 +45,25 @@ class Draft(NamedTuple):
     repeated_chars: int = 0  # So many characters at the start are also in that draft.
 
 
-def place_name(files: Sequence[File], place: Place) -> str:
+def place_name(files: Sequence[File], place: SourceLocation) -> str:
     return files[place[0]].name + (f":{place[1]}" if place[1] else "")
 
 
-class Reading:
+class RecordReader:
     """One pass over a source's files."""
 
-    def __init__(self, files: Sequence[File], template: Template, settings: DataSettings) -> None:
+    def __init__(self, files: Sequence[File], template: Template, settings: DataConfig) -> None:
         self.files, self.template, self.encoder, self.settings = files, template, template.encoder, settings
-        self.account = Account()
+        self.stats = ReadStats()
         self._splitter = Splitter(template)
 
-    def __iter__(self) -> Iterator[Draft]:
+    def __iter__(self) -> Iterator[RenderedText]:
         kept = chars = 0
         with Progress(console=notes, transient=True, disable=not notes.is_terminal) as bar:
             task = bar.add_task("Tokenizing", total=len(self.files))
             for number, file in enumerate(self.files):
                 with _opened(file) as (raw, size_bytes):
-                    for line, item in read_items(raw, file.name, number, self.settings, self.account):
+                    for line, item in read_items(raw, file.name, number, self.settings, self.stats):
                         for draft in self._drafts_or_skip(item, (number, line)):
                             yield draft
                             kept += draft.closes and not draft.continues
@@ -74,7 +74,7 @@ class Reading:
                         if kept == self.settings.max_examples:
                             return
 
-    def _drafts_or_skip(self, item: Item | BadRecord, place: Place) -> Iterator[Draft]:
+    def _drafts_or_skip(self, item: Item | BadRecord, place: SourceLocation) -> Iterator[RenderedText]:
         begun = False
         try:
             if isinstance(item, BadRecord):
@@ -84,7 +84,7 @@ class Reading:
                 begun, guarded = True, guarded or is_guarded(draft.text)
                 yield draft
             if guarded:
-                self.account.count("with special tokens' strings kept as text; see --special-tokens", place)
+                self.stats.count("with special tokens' strings kept as text; see --special-tokens", place)
         except (BadRecord, RecursionError) as error:
             if begun or not self.settings.skip_bad:  # half a document cannot be taken back
                 is_everything = len(self.files) == 1 and (not place[1] or "--columns" in str(error))
@@ -92,10 +92,10 @@ class Reading:
                 place = place[0], place[1] or getattr(error, "line", 0)
                 reason = TOO_DEEP if isinstance(error, RecursionError) else error
                 raise UserError(f"{place_name(self.files, place)}: {reason}{hint}") from None
-            self.account.count("skipped, unreadable", place)
-            self.account.use("skip_bad")
+            self.stats.count("skipped, unreadable", place)
+            self.stats.use("skip_bad")
 
-    def _document(self, text: str | TextFile, place: Place) -> Iterator[Draft]:
+    def _document(self, text: str | TextFile, place: SourceLocation) -> Iterator[RenderedText]:
         if self.settings.special_tokens:
             text = (
                 self._noting_specials(text)
@@ -104,34 +104,36 @@ class Reading:
             )
         if isinstance(text, str) and len(text) <= PIECE_CHARS and text.strip() and not self.settings.clean_text:
             check_characters(text)
-            yield Draft(place, self.encoder.guard(text))  # most records; the rest of this costs them as much again
+            yield RenderedText(
+                place, self.encoder.guard(text)
+            )  # most records; the rest of this costs them as much again
             return
         blocks = _checked([text] if isinstance(text, str) else text.blocks)
         if self.settings.clean_text:
             from shoestring.data.cleaning import cleaned
 
             blocks = cleaned(blocks)
-            self.account.use("clean_text")
+            self.stats.use("clean_text")
         for index, (piece, following) in enumerate(pairwise(chain(self.encoder.pieces(blocks), [None]))):
             assert piece
             if index or following or piece[0].strip():
-                yield Draft(place, piece[0], None, piece[1], index == 0, following is None)
+                yield RenderedText(place, piece[0], None, piece[1], index == 0, following is None)
             else:
-                self.account.count("skipped, empty", place)
+                self.stats.count("skipped, empty", place)
 
-    def _chat(self, conversation: Conversation, place: Place) -> Iterator[Draft]:
+    def _chat(self, conversation: Conversation, place: SourceLocation) -> Iterator[RenderedText]:
         if not any(map(is_reply, conversation.messages)):
-            self.account.count("skipped, with no reply", place)
+            self.stats.count("skipped, with no reply", place)
             return
         if conversation.messages[0] == {"role": "user", "content": ""}:  # as under a merged cell
-            self.account.count("skipped, with no prompt", place)
+            self.stats.count("skipped, with no prompt", place)
             return
         if self.settings.clean_text:
             from shoestring.data.cleaning import repaired
 
             given, conversation = conversation, repaired(conversation)
             if conversation != given:
-                self.account.use("clean_text")
+                self.stats.use("clean_text")
         if self.settings.special_tokens:
             self._noting_specials(repr(conversation))
 
@@ -144,18 +146,18 @@ class Reading:
         if any(message.get("weight") for message in conversation.messages):
             changes.append("with a reply whose weight is neither 0 nor 1, learned as any other")
         for change in changes:
-            self.account.count(change, place)
+            self.stats.count(change, place)
 
-        yield Draft(place, *passages[0])
+        yield RenderedText(place, *passages[0])
         for earlier, (text, replies) in pairwise(passages):
             repeated = ""
             if self.settings.score == "all":
                 repeated = commonprefix([earlier.text, text[: replies[0][0]]])  # noqa: RUF071
-            yield Draft(place, text, replies, continues=True, repeated_chars=len(repeated))
+            yield RenderedText(place, text, replies, continues=True, repeated_chars=len(repeated))
 
     def _noting_specials(self, text: str) -> str:
         if self.encoder.holds_special(text):
-            self.account.use("special_tokens")
+            self.stats.use("special_tokens")
         return text
 
 

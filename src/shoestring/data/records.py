@@ -12,7 +12,7 @@ TOO_LARGE = (
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_NESTING} levels."
 
 Message = dict[str, Any]
-Place = tuple[int, int]  # the file's number in its source, and the line; line 0 is the whole file
+SourceLocation = tuple[int, int]  # the file's number in its source, and the line; line 0 is the whole file
 Numbered = Iterator[tuple[int, Any]]  # a file's records, each with its line
 
 
@@ -34,11 +34,11 @@ class Conversation:
 
 
 @dataclass
-class Account:
+class ReadStats:
     """How a source was read, and what happened to which records, for the summary."""
 
     read_as: list[str] = field(default_factory=list)
-    events: dict[str, tuple[int, Place]] = field(default_factory=dict)  # how often, and where first
+    events: dict[str, tuple[int, SourceLocation]] = field(default_factory=dict)  # how often, and where first
     stop_token_ids: list[int] = field(default_factory=list)
     used_columns: bool = False
     used_flags: list[str] = field(default_factory=list)  # the settings that changed how something was read
@@ -51,7 +51,7 @@ class Account:
         if how not in self.read_as and len(self.read_as) < 12:
             self.read_as.append(how)
 
-    def count(self, event: str, place: Place) -> None:
+    def count(self, event: str, place: SourceLocation) -> None:
         times, first = self.events.get(event, (0, place))
         self.events[event] = times + 1, first
 

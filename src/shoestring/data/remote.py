@@ -10,7 +10,7 @@ from typing import Any
 
 from shoestring.data.cache_folder import digest, entry
 from shoestring.data.listing import Tree
-from shoestring.data.sources import WILDCARD, File, Source, listed_source, local_file
+from shoestring.data.sources import WILDCARD, DataSource, File, listed_source, local_file
 from shoestring.errors import ShoestringError, UserError
 
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified")
@@ -18,11 +18,11 @@ _WEB = ("http://", "https://")
 _SILENCE_SECONDS = 120
 
 
-def url_source(name: str) -> Source:
+def url_source(name: str) -> DataSource:
     with _reaching(name):
         system, path = _open(name)
         if name.startswith(_WEB):  # a web page is not a folder, and "?" starts a query
-            return Source(name, {"train": [remote_file(re.split(r"[?#]", name)[0], name)]})
+            return DataSource(name, {"train": [remote_file(re.split(r"[?#]", name)[0], name)]})
         scheme = name.partition("://")[0]
 
         def file(found: str) -> File:
@@ -35,9 +35,9 @@ def url_source(name: str) -> Source:
             matched = {found.removeprefix(root).lstrip("/"): found for found in matches}
             tree = Tree(lambda inner: () if inner in matched else _names_in(system, posixpath.join(root, inner)))
             files = [file(found) for inner, found in matched.items() if tree.admits(inner, path.split("/"))]
-            return Source(name, {"train": files}, tree.left_out)
+            return DataSource(name, {"train": files}, tree.left_out)
         if not system.isdir(path):
-            return Source(name, {"train": [file(path)]})
+            return DataSource(name, {"train": [file(path)]})
         inners = {found.removeprefix(path).lstrip("/"): found for found in system.find(path)}
         tree = Tree.of_files(inners)
         return listed_source(name, list(filter(tree.admits, inners)), tree, lambda inner: file(inners[inner]))

@@ -9,30 +9,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.data.batch import UNSCORED, Batch
-from shoestring.data.cache import Store
-from shoestring.data.encoding import UNSCORED_BIT
-from shoestring.data.examples import Examples, Part
+from shoestring.data.batch import IGNORE_INDEX, Batch
+from shoestring.data.cache import TokenCache
+from shoestring.data.encoding import IGNORED_BIT
+from shoestring.data.examples import Examples, SourceSplit
 from shoestring.data.packing import Indices
 from shoestring.errors import UserError
 
 _NARROWEST_TOKENS = 32
 
 
-def example_tokens(stores: Sequence[Store], example: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+def example_tokens(stores: Sequence[TokenCache], example: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """An example's ids, and whether each is a prediction target."""
     number, _, start, length, context, bos = example.item()
     stored = stores[number].tokens[start : start + length - bos]
     if bos:
         stored = np.concatenate([np.array(stores[number].bos, np.uint32), stored])
-    scored = stored < UNSCORED_BIT
+    scored = stored < IGNORED_BIT
     scored[: max(1, context)] = False
-    return (stored & ~UNSCORED_BIT).astype(np.int64), scored
+    return (stored & ~IGNORED_BIT).astype(np.int64), scored
 
 
 @dataclass(frozen=True)
-class Rows:
-    stores: Sequence[Store]
+class PackedDataset:
+    stores: Sequence[TokenCache]
     examples: Examples
     edges: Indices  # row i holds examples[edges[i] : edges[i + 1]]
     seq_len: int
@@ -45,7 +45,7 @@ class Rows:
     def tokens(self) -> int:
         return int(self.examples["length"].sum())
 
-    def by_length(self) -> list["Rows"]:
+    def by_length(self) -> list["PackedDataset"]:
         """Of unpacked rows: sorted by length, in groups whose rows are a half, a quarter and so on as wide."""
         examples, seq_len, groups = self.examples[np.argsort(self.examples["length"], kind="stable")], self.seq_len, []
         while len(examples):
@@ -62,7 +62,7 @@ class Rows:
     def gather(self, rows: Iterable[int]) -> Batch:
         members = [self.examples[self.edges[row] : self.edges[row + 1]] for row in rows]
         ids, targets, positions = (
-            np.full((len(members), self.seq_len), fill, np.int64) for fill in (self.pad_id, UNSCORED, 0)
+            np.full((len(members), self.seq_len), fill, np.int64) for fill in (self.pad_id, IGNORE_INDEX, 0)
         )
         lengths = np.zeros(len(members), np.int64)
         for row, examples in enumerate(members):
@@ -71,18 +71,23 @@ class Rows:
                 tokens, scored = example_tokens(self.stores, example)
                 start, stop = stop, stop + len(tokens)
                 ids[row, start:stop] = tokens
-                targets[row, start : stop - 1] = np.where(scored, tokens, UNSCORED)[1:]
+                targets[row, start : stop - 1] = np.where(scored, tokens, IGNORE_INDEX)[1:]
                 positions[row, start:stop] = np.arange(len(tokens))
             positions[row, stop:] = np.arange(stop - start, self.seq_len - start)
             lengths[row] = stop
         return Batch(ids, targets, positions, lengths)
 
 
-class Batches:
+class BatchSampler:
     """`all_rows` holds runs of `sizes` rows, one for each weight. A run is dealt out in full before any row repeats."""
 
     def __init__(
-        self, all_rows: Rows, sizes: Sequence[int], weights: Sequence[float], batch_tokens: int | None, seed: int | None
+        self,
+        all_rows: PackedDataset,
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        batch_tokens: int | None,
+        seed: int | None,
     ) -> None:
         self._all, self._sizes, self._seed = all_rows, sizes, seed
         self._shares = np.cumsum([0, *weights]) / np.cumsum(weights)[-1]
@@ -123,14 +128,14 @@ class Batches:
         )
 
 
-def _default_rows(rows: Rows) -> int:
+def _default_rows(rows: PackedDataset) -> int:
     """Steps grow with the root of the data: about 2k tokens for 50k, 8k for a million, and 64k at most."""
     wanted = 8 * rows.tokens**0.5 / (rows.tokens / len(rows))
     count = min(2 ** round(np.log2(max(wanted, 1))), len(rows) // 20, 2**16 // rows.seq_len)
     return 1 << max(count, 1).bit_length() - 1  # a power of two divides evenly among workers
 
 
-def read_order(name: str, parts: Sequence[Part]) -> Indices:
+def read_order(name: str, parts: Sequence[SourceSplit]) -> Indices:
     count = sum(len(part.examples) for part in parts if part.role == "train")
     path = Path(name).expanduser()
     try:

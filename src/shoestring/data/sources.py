@@ -10,7 +10,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from shoestring.data.files import format_of
-from shoestring.data.listing import LINK, OTHER_KIND, LeftOut, Tree, tallies
+from shoestring.data.listing import LINK, OTHER_KIND, SkippedPaths, Tree, tallies
 from shoestring.data.records import tally
 from shoestring.data.splits import SPLIT_NAMES, Split, named_splits
 from shoestring.errors import UserError
@@ -28,13 +28,13 @@ class File:
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str
     splits: dict[Split, list[File]]  # always has "train"
-    left_out: LeftOut = field(default_factory=dict)
+    left_out: SkippedPaths = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     split_notes: list[str] = field(default_factory=list)  # which of its splits are trained on, if it is trained on
-    members: list["Source"] = field(default_factory=list)  # one for each name, if many names were joined into it
+    members: list["DataSource"] = field(default_factory=list)  # one for each name, if many names were joined into it
 
 
 def local_file(name: str, path: Path) -> File:
@@ -46,7 +46,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def glob_source(name: str) -> Source | None:
+def glob_source(name: str) -> DataSource | None:
     """Every file that matches, whatever its ending, and the files of known formats in the folders that match."""
     pattern = Path(name).expanduser()
     matches = sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
@@ -72,7 +72,7 @@ def glob_source(name: str) -> Source | None:
     tree.take_back(inners)
     if not files:
         raise _nothing_to_read(name, tree)
-    return Source(name, {"train": files}, tree.left_out)
+    return DataSource(name, {"train": files}, tree.left_out)
 
 
 def fixed_folder(name: str) -> Path:
@@ -84,7 +84,7 @@ def fixed_folder(name: str) -> Path:
     return Path(*(_ESCAPED.sub(r"\1", folder) for folder in folders))
 
 
-def folder_source(name: str, folder: Path) -> Source:
+def folder_source(name: str, folder: Path) -> DataSource:
     def file(inner: str) -> File:
         return local_file(f"{name.rstrip('/')}/{inner}", folder / inner)
 
@@ -96,12 +96,12 @@ def folder_source(name: str, folder: Path) -> Source:
             for split in splits
             if (path := lists / f"{split}_tasks.txt").exists()
         }
-        return Source(name, {split: [file(f"tasks/{task}.json") for task in tasks[split]] for split in tasks})
+        return DataSource(name, {split: [file(f"tasks/{task}.json") for task in tasks[split]] for split in tasks})
     tree = Tree.local(folder)
     return listed_source(name, list(tree.walk()), tree, file)
 
 
-def listed_source(name: str, inners: Sequence[str], tree: Tree, file: Callable[[str], File]) -> Source:
+def listed_source(name: str, inners: Sequence[str], tree: Tree, file: Callable[[str], File]) -> DataSource:
     """Of the files that a folder's tree admits, those of known formats, in the splits that their names give."""
     known = _known(sorted(inners), tree)
     if not known:
@@ -117,7 +117,7 @@ def listed_source(name: str, inners: Sequence[str], tree: Tree, file: Callable[[
     for split in ("eval", "test"):
         if held := [inner for inner in named if named[inner] == split]:
             split_notes.append(tally(len(held), f"not trained on, as the {SPLIT_NAMES[split]} split", held[0]))
-    return Source(name, splits, tree.left_out, split_notes=split_notes)
+    return DataSource(name, splits, tree.left_out, split_notes=split_notes)
 
 
 def _known(inners: Sequence[str], tree: Tree) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.config.data import DataSettings
-from shoestring.data.examples import Part, opens_item, unit_numbers
+from shoestring.config.data import DataConfig
+from shoestring.data.examples import SourceSplit, opens_item, unit_numbers
 from shoestring.data.items import idle_flags
 from shoestring.data.packing import Indices
 from shoestring.data.reading import place_name
@@ -18,20 +18,20 @@ from shoestring.data.records import tally
 BRIEF_TOKENS = 32
 
 
-def describe(part: Part, seq_len: int, width: int, with_splits: bool = True) -> list[str]:
+def describe(part: SourceSplit, seq_len: int, width: int, with_splits: bool = True) -> list[str]:
     examples, records = part.examples, part.store.records
     is_chat = records["is_chat"][examples["record"][opens_item(records, examples)]]
     kinds = {"document": int((~is_chat).sum()), "conversation": int(is_chat.sum())}
     head = " and ".join(_counted(count, kind) for kind, count in kinds.items() if count)
     if len(examples) != len(is_chat):
         head += f" in {len(examples):,} examples"
-    facts = [f"{head}, {examples['length'].sum():,} tokens", *part.store.account.read_as]
+    facts = [f"{head}, {examples['length'].sum():,} tokens", *part.store.stats.read_as]
     details = [*part.notes, *problems(part, seq_len), *(_splits(part) if with_splits else [])]
     width = width if len(part.name) + 2 <= width else 2  # under a long name, its details would leave the screen
     return [f"{part.name}  ".ljust(width) + "; ".join(facts), *(" " * width + detail for detail in details)]
 
 
-def _splits(part: Part) -> list[str]:
+def _splits(part: SourceSplit) -> list[str]:
     """What is held out, and what copies changed about that."""
     lines = []
     for split, purpose in (("eval", "held out for evaluation"), ("test", "kept for the final test")):
@@ -45,7 +45,7 @@ def _splits(part: Part) -> list[str]:
     return lines
 
 
-def _tally_examples(part: Part, which: Sequence[int] | Indices, event: str) -> list[str]:
+def _tally_examples(part: SourceSplit, which: Sequence[int] | Indices, event: str) -> list[str]:
     if not len(which):
         return []
     record = part.store.records[part.examples["record"][min(which)]]
@@ -53,9 +53,9 @@ def _tally_examples(part: Part, which: Sequence[int] | Indices, event: str) -> l
     return [tally(len(which), f"{noun} {event}", place_name(part.store.files, (record["file"], record["line"])))]
 
 
-def problems(part: Part, seq_len: int) -> list[str]:
+def problems(part: SourceSplit, seq_len: int) -> list[str]:
     """What reading skipped or changed, and what did not fit a row. A conversation counts once."""
-    records, events = part.store.records, dict(part.store.account.events)
+    records, events = part.store.records, dict(part.store.stats.events)
     firsts = np.flatnonzero(~records["continues"])
     is_chat = records["is_chat"][firsts]
     is_long = np.logical_or.reduceat(records["length"] > seq_len, firsts)
@@ -71,22 +71,22 @@ def problems(part: Part, seq_len: int) -> list[str]:
     return [tally(count, event, place_name(part.store.files, place)) for event, (count, place) in events.items()]
 
 
-def idle_settings(settings: DataSettings, parts: Sequence[Part]) -> list[str]:
+def idle_settings(settings: DataConfig, parts: Sequence[SourceSplit]) -> list[str]:
     """A line for each setting that was given and changed nothing."""
     has_chats = any(part.store.records["is_chat"].any() for part in parts)
-    lines = idle_flags(settings, [part.store.account for part in parts], has_chats)
+    lines = idle_flags(settings, [part.store.stats for part in parts], has_chats)
     if settings.max_examples and not any(is_capped(part, settings.max_examples) for part in parts):
         lines.append("--max-examples changed nothing: no source has that many.")
     if len(settings.weights) == 1:
         lines.append("--weights changed nothing: there is only one source.")
     if not any(part.name.startswith("ipfs://") for part in parts):
         for name in ("ipfs_gateway", "ipfs_limit"):
-            if getattr(settings, name) != DataSettings.model_fields[name].default:
+            if getattr(settings, name) != DataConfig.model_fields[name].default:
                 lines.append(f"--{name.replace('_', '-')} changed nothing: no source is an ipfs:// address.")
     return lines
 
 
-def is_capped(part: Part, max_examples: int) -> bool:
+def is_capped(part: SourceSplit, max_examples: int) -> bool:
     """Whether reading or cutting stopped at --max-examples."""
     records = part.store.records
     units = unit_numbers(records, part.examples)

@@ -10,8 +10,8 @@ from statistics import median_high
 from typing import TextIO
 
 from shoestring.data.jsons import BrokenFile
-from shoestring.data.layouts import PROMPT_OR_REPLY, Layout, LeftOut, find_layout, no_layout
-from shoestring.data.records import MAX_RECORD_CHARS, TOO_LARGE, Account, BadRecord, Numbered
+from shoestring.data.layouts import PROMPT_OR_REPLY, LeftOut, RecordSchema, find_layout, no_layout
+from shoestring.data.records import MAX_RECORD_CHARS, TOO_LARGE, BadRecord, Numbered, ReadStats
 
 _HEADER_WITHIN_LINES = 50
 _LONGEST_NAME_CHARS = 64
@@ -89,7 +89,7 @@ class _Table:
         )
 
 
-def table_rows(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbered:
+def table_rows(text: TextIO, wanted: tuple[str, ...], stats: ReadStats) -> Numbered:
     csv.field_size_limit(MAX_RECORD_CHARS)
     lines = iter(lambda: text.readline(MAX_RECORD_CHARS + 1), "")
     top = list(islice(lines, _HEADER_WITHIN_LINES))
@@ -103,9 +103,9 @@ def table_rows(text: TextIO, wanted: tuple[str, ...], account: Account) -> Numbe
         yield widest.first_line, no_layout(widest.cells, wanted)
         return
     if header.separator != ",":
-        account.describe("separated by tabs" if header.separator == "\t" else f'separated by "{header.separator}"')
+        stats.describe("separated by tabs" if header.separator == "\t" else f'separated by "{header.separator}"')
     if header.first_line > 1:
-        account.describe(f"header on line {header.first_line}")
+        stats.describe(f"header on line {header.first_line}")
 
     is_spaced = f"{header.separator} " in top[header.first_line - 1]  # Then the space belongs to the separator.
     rows = _rows(chain(top[header.last_line :], lines), header, is_spaced)
@@ -222,7 +222,7 @@ def _is_comment(row: _Row) -> bool:
     return bool(_COMMENT.match(row.cells[0]))
 
 
-def _is_exchange(layout: Layout | None) -> bool:
+def _is_exchange(layout: RecordSchema | None) -> bool:
     return layout is not None and layout.kind in ("exchange", "preference")
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, islice
 from typing import Any, TypeGuard
 
-from shoestring.config.data import DataSettings
+from shoestring.config.data import DataConfig
 from shoestring.data.layouts import SAID, SPEAKER, find_layout, key_like, listing, plain_key
 from shoestring.data.messages import MARK_KEYS, MAX_MESSAGES, REASONING_KEYS, as_text, role_of, unknown_role
-from shoestring.data.records import Account, BadRecord, Numbered
+from shoestring.data.records import BadRecord, Numbered, ReadStats
 
 _CONVERSATION = "(conversation|conv|chat|dialog|dialogue|session|thread)_?(id|no|number)?"
 _POSITION = "(turn|message)_?(index|idx|no|number)|turn(_?id)?|order|position"
@@ -61,17 +61,17 @@ def as_history(turns: list[Turn]) -> list[Turn]:
     return [turn if turn.get("role") in ("system", "user", "tool") else turn | {"weight": 0} for turn in turns]
 
 
-def with_roles(turns: list[Turn], assistants: Sequence[str], account: Account) -> list[Turn]:
+def with_roles(turns: list[Turn], assistants: Sequence[str], stats: ReadStats) -> list[Turn]:
     """Applies --assistant to a conversation, whose keys may be such as "speaker" and "text"."""
     renamed = []
     for turn in turns:
         if "role" not in turn:
             turn = _as_turn(turn, key_like(tuple(turn), SPEAKER), key_like(tuple(turn), SAID))
-        renamed.append(_with_role(turn, assistants, account))
+        renamed.append(_with_role(turn, assistants, stats))
     return renamed
 
 
-def _with_role(record: Any, assistants: Sequence[str], account: Account) -> Any:
+def _with_role(record: Any, assistants: Sequence[str], stats: ReadStats) -> Any:
     """Where the record is a turn, the speakers in `assistants` give the replies, and other names are the user."""
     speaker = key_like(tuple(record), SPEAKER) if assistants and isinstance(record, dict) else None
     if not speaker:
@@ -81,7 +81,7 @@ def _with_role(record: Any, assistants: Sequence[str], account: Account) -> Any:
     role = "assistant" if is_assistant else role_of(name) or "user"
     if role == role_of(name):
         return record
-    account.use("assistant")
+    stats.use("assistant")
     return record | {speaker: role}
 
 
@@ -90,7 +90,7 @@ def _as_turn(record: dict[str, Any], speaker: str | None, said: str | None) -> T
     return {new_names.get(key, key): value for key, value in record.items()}
 
 
-def joined_turns(records: Numbered, is_json: bool, settings: DataSettings, account: Account) -> Numbered:
+def joined_turns(records: Numbered, is_json: bool, settings: DataConfig, stats: ReadStats) -> Numbered:
     """The same records; or, where they are turns, a list of turns for each conversation."""
     top = list(islice(records, 1))
     keys = tuple(top[0][1]) if top and isinstance(top[0][1], dict) else ()
@@ -103,13 +103,13 @@ def joined_turns(records: Numbered, is_json: bool, settings: DataSettings, accou
     top += islice(records, _SAMPLE_RECORDS - 1)
     records = chain(top, records)
     # These may yet prove to be documents, so the look at them does not count as a use of --assistant.
-    sample = [_with_role(record, settings.assistant, Account()) for _, record in top if isinstance(record, dict)]
+    sample = [_with_role(record, settings.assistant, ReadStats()) for _, record in top if isinstance(record, dict)]
     group = key_like(keys, _CONVERSATION)
     is_openai = (plain_key(speaker), plain_key(said)) == ("role", "content")
     has_both_sides = {"user", "assistant"} <= {role_of(record.get(speaker)) for record in sample}
     if not (is_openai or has_both_sides or (group and settings.assistant)):
         if group:
-            account.describe(f"a document a turn; to learn replies, name a {speaker} with --assistant")
+            stats.describe(f"a document a turn; to learn replies, name a {speaker} with --assistant")
         return records  # The "speakers" are such as job titles, or the senders of letters.
 
     group = group or key_like(keys, "(ticket|case)_?(id|no|number)?")
@@ -119,9 +119,9 @@ def joined_turns(records: Numbered, is_json: bool, settings: DataSettings, accou
     if not group and not (is_json and all(key in (speaker, said) or plain_key(key) in _OF_A_TURN for key in keys)):
         reason = f"each record is one turn, but none of {listing(keys, 30)} says which conversation it belongs to."
         return ((line, BadRecord(f"{reason} Add a conversation_id. {_AS_TEXT}")) for line, _ in records)
-    account.describe(f"turns joined by {group}" if group else "a list of turns")
+    stats.describe(f"turns joined by {group}" if group else "a list of turns")
     if settings.assistant:
-        records = ((line, _with_role(record, settings.assistant, account)) for line, record in records)
+        records = ((line, _with_role(record, settings.assistant, stats)) for line, record in records)
     return _conversations(records, speaker, said, group)
 
 

@@ -21,19 +21,19 @@ _KEEPING = _ORDINARY | {_TRIM_THRESHOLD: -1}
 _SPARING = {_TRIM_THRESHOLD: 2**24, _MMAP_THRESHOLD: 2**20}  # only slices' temporaries are kept
 
 
-class Heap:
+class MallocPolicy:
     def __init__(self, device: Device, reusable_bytes: int) -> None:
         self._libc = ctypes.CDLL(None) if device == "cpu" and platform.libc_ver()[0] == "glibc" else None
         self._reusable_bytes, self._limit_bytes = reusable_bytes, 0
 
-    def sparing(self) -> AbstractContextManager[None]:
+    def low_memory(self) -> AbstractContextManager[None]:
         """For placing weights: what is parked on the disk must not go on taking RAM."""
         return self._under(_SPARING, 0)
 
-    def reusing(self) -> AbstractContextManager[None]:
+    def caching(self) -> AbstractContextManager[None]:
         """For steps: freed memory is kept until the process has grown by `reusable_bytes`."""
         if not self._reusable_bytes:
-            return self.sparing()
+            return self.low_memory()
         return self._under(_KEEPING, psutil.Process().memory_info().rss + self._reusable_bytes)
 
     def hand_back_excess(self) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from shoestring.internals import any_length, prepare_compiler
 from shoestring.models.stack import run_block, summed_loss
 from shoestring.optim import formats
-from shoestring.optim.rule import CPU_SLICE_VALUES, Operands, Rule, coefficients, squared_norm, update
+from shoestring.optim.rule import CPU_SLICE_VALUES, UpdateArgs, UpdateRule, coefficients, squared_norm, update
 from shoestring.planning.plan import UPDATE_SLICE_VALUES, Plan
 
 _COMPILED_SLICE_VALUES = {"cpu": CPU_SLICE_VALUES, "cuda": math.inf}  # a GPU's graph makes no temporaries
@@ -42,7 +42,7 @@ class Kernels:
         """
         return self._by_unit if all_of_it else self._by_tensor
 
-    def _update_by_tensor(self, rule: Rule, rows: Tensor, unit: Iterable[Operands]) -> None:
+    def _update_by_tensor(self, rule: UpdateRule, rows: Tensor, unit: Iterable[UpdateArgs]) -> None:
         for scalars, operands in zip(rows, unit, strict=True):
             groups, group = operands.weight.shape
             if self._plan.compiles_update and operands.gradient.ndim > 1 and group == formats.GROUP and groups > 1:
@@ -56,8 +56,8 @@ class Kernels:
 @dataclass(frozen=True)
 class UnitKernels:
     squared_norm: Callable[[Sequence[Tensor]], Tensor]
-    coefficients: Callable[[Rule, Tensor, Tensor, Sequence[Tensor]], Tensor]
-    update: Callable[[Rule, Tensor, Iterable[Operands]], None]
+    coefficients: Callable[[UpdateRule, Tensor, Tensor, Sequence[Tensor]], Tensor]
+    update: Callable[[UpdateRule, Tensor, Iterable[UpdateArgs]], None]
 
 
 def plain_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
@@ -69,7 +69,7 @@ def plain_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) ->
     return torch.stack([summed_loss(*piece, label_smoothing) for piece in slices]).sum()
 
 
-def _slices(operands: Operands, most_values: float) -> Iterator[Operands]:
+def _slices(operands: UpdateArgs, most_values: float) -> Iterator[UpdateArgs]:
     """Even ones, so that the update's temporaries stay small, and on a CPU in its cache."""
     groups = len(operands.weight)
     count = min(groups, max(1, math.ceil(operands.weight.numel() / most_values)))
@@ -77,7 +77,7 @@ def _slices(operands: Operands, most_values: float) -> Iterator[Operands]:
         yield operands.each_table(itemgetter(slice(groups * index // count, groups * (index + 1) // count)))
 
 
-def _update_together(rule: Rule, rows: Tensor, unit: Sequence[Operands]) -> None:
+def _update_together(rule: UpdateRule, rows: Tensor, unit: Sequence[UpdateArgs]) -> None:
     for index, operands in enumerate(unit):
         update(rule, rows[index], operands)
 

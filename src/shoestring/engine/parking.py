@@ -20,7 +20,7 @@ class Event(Protocol):
         """Makes later compute wait."""
 
 
-class Bus:
+class CopyStreams:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._pinned_memory = PinnedMemory(device)
@@ -51,8 +51,8 @@ class Bus:
                 target.copy_(source, non_blocking=True)
             return stream.record_event()
 
-    def shelf(self, count_bytes: int) -> "HostShelf":
-        return HostShelf(self, self.host_buffer(count_bytes))
+    def shelf(self, count_bytes: int) -> "PinnedBuffer":
+        return PinnedBuffer(self, self.host_buffer(count_bytes))
 
     def mark(self) -> torch.cuda.Event | None:
         """The end of the compute queued so far."""
@@ -73,7 +73,7 @@ class Bus:
             torch.cuda.synchronize(self.device)
 
 
-class Shelf(Protocol):
+class OffloadBuffer(Protocol):
     """Where parked bytes are kept."""
 
     def load(self, target: Tensor) -> Event | None: ...
@@ -83,20 +83,20 @@ class Shelf(Protocol):
     def contents(self) -> Tensor: ...
 
 
-class Tier(Protocol):
-    def shelf(self, count_bytes: int) -> Shelf: ...
+class OffloadTarget(Protocol):
+    def shelf(self, count_bytes: int) -> OffloadBuffer: ...
 
 
 @dataclass(frozen=True)
-class HostShelf:
-    bus: Bus
+class PinnedBuffer:
+    streams: CopyStreams
     buffer: Tensor
 
     def load(self, target: Tensor) -> Event | None:
-        return self.bus.copy(target, self.buffer[: len(target)], "up")
+        return self.streams.copy(target, self.buffer[: len(target)], "up")
 
     def save(self, source: Tensor) -> Event | None:
-        return self.bus.copy(self.buffer[: len(source)], source, "down")
+        return self.streams.copy(self.buffer[: len(source)], source, "down")
 
     def contents(self) -> Tensor:
         return self.buffer
@@ -107,13 +107,13 @@ def alias(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
-class Parked:
+class OffloadedTensor:
     """The bytes behind a device tensor, movable to a shelf while every view of them stays valid.
 
     With no shelf the tensor is resident, and nothing ever moves.
     """
 
-    def __init__(self, tensor: Tensor, shelf: Shelf | None) -> None:
+    def __init__(self, tensor: Tensor, shelf: OffloadBuffer | None) -> None:
         self.tensor, self._shelf = tensor, shelf
         self.moves = shelf is not None
         self._bytes = alias(tensor, torch.uint8)
@@ -121,7 +121,9 @@ class Parked:
         self._stored: Event | None = None
 
     @classmethod
-    def allocate(cls, shape: Iterable[int], dtype: torch.dtype, device: torch.device, tier: Tier | None) -> "Parked":
+    def allocate(
+        cls, shape: Iterable[int], dtype: torch.dtype, device: torch.device, tier: OffloadTarget | None
+    ) -> "OffloadedTensor":
         """Zeros. If parked they are on the shelf: make any views of the tensor, then `drop` it."""
         tensor = (torch.empty if tier else torch.zeros)(tuple(shape), dtype=dtype, device=device)
         return cls(tensor, tier.shelf(tensor.nbytes) if tier else None)
@@ -151,13 +153,13 @@ class Parked:
             self._bytes.untyped_storage().resize_(0)
 
     def home(self) -> Tensor:
-        """Where the value lives between steps, to read or write after `Bus.drain`."""
+        """Where the value lives between steps, to read or write after `CopyStreams.drain`."""
         if self._shelf is None:
             return self.tensor
         return self._shelf.contents().view(self.tensor.dtype).view(self.tensor.shape)
 
 
-class Movable(Protocol):
+class Prefetchable(Protocol):
     def fetch(self) -> None:
         """Starts bringing it to the device."""
 
@@ -166,14 +168,14 @@ class Movable(Protocol):
     def drop(self) -> None: ...
 
 
-class Window:
+class PrefetchWindow:
     """What is on the device: this stage's tensors, the next one's coming in, and the last one's going out."""
 
     def __init__(self) -> None:
-        self._present: set[Movable] = set()
-        self._last: set[Movable] = set()
+        self._present: set[Prefetchable] = set()
+        self._last: set[Prefetchable] = set()
 
-    def advance(self, now: Iterable[Movable], soon: Iterable[Movable] = ()) -> None:
+    def advance(self, now: Iterable[Prefetchable], soon: Iterable[Prefetchable] = ()) -> None:
         now, soon = list(now), list(soon)
         present = {*self._last, *now, *soon}
         for item in self._present - present:
@@ -182,13 +184,13 @@ class Window:
         for item in (*now, *soon):
             item.fetch()
 
-    def adopt(self, items: Iterable[Movable]) -> None:
+    def adopt(self, items: Iterable[Prefetchable]) -> None:
         """Counts these, which are on their way out, among this stage's tensors."""
         items = set(items)
         self._present |= items
         self._last |= items
 
-    def forget(self, items: Iterable[Movable]) -> None:
+    def forget(self, items: Iterable[Prefetchable]) -> None:
         """Leaves these to be freed with their last reference, since a graph may still read them."""
         items = set(items)
         self._present -= items

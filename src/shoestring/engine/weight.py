@@ -8,41 +8,47 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from shoestring.engine.parking import Bus, Movable, Parked, Shelf, Tier, alias
+from shoestring.engine.parking import CopyStreams, OffloadBuffer, OffloadedTensor, OffloadTarget, Prefetchable, alias
 from shoestring.internals import sparse_rows
 from shoestring.optim import formats
-from shoestring.optim.rule import CPU_SLICE_VALUES, Rule, state_shapes
+from shoestring.optim.rule import CPU_SLICE_VALUES, UpdateRule, state_shapes
 from shoestring.parallel.crew import Group
 from shoestring.planning.plan import Plan
 
 
-class Weight:
+class ManagedParam:
     """What is stored is a table of the tensor's groups of values. Each of `shards` holds an equal run of rows."""
 
     def __init__(
-        self, name: str, parameter: nn.Parameter, bus: Bus, plan: Plan, shards: Group, tier: Tier | None
+        self,
+        name: str,
+        parameter: nn.Parameter,
+        streams: CopyStreams,
+        plan: Plan,
+        shards: Group,
+        tier: OffloadTarget | None,
     ) -> None:
         """Takes over the parameter's memory, so that the model is never held twice."""
-        self.name, self.parameter, self._bus, self._shards = name, parameter, bus, shards
+        self.name, self.parameter, self._streams, self._shards = name, parameter, streams, shards
         self.shape = parameter.shape
         self.decays = parameter.ndim > 1 and not re.search(r"bias$|norm[^.]*\.weight$", name)
         self._all_groups = parameter.numel() // formats.group_size(self.shape)
         self._own_groups = -(-self._all_groups // len(shards))
         self.stored = self._allocate(self.shape, parameter.dtype, tier)
-        self.stored.home().copy_(self.own_part(parameter.detach()))
+        self.stored.home().copy_(self.shard(parameter.detach()))
         dtype = plan.working_dtype(parameter.dtype)
-        self._copy = WorkingCopy(self.stored, dtype, shards) if len(shards) > 1 or dtype != parameter.dtype else None
+        self._copy = UnshardedParam(self.stored, dtype, shards) if len(shards) > 1 or dtype != parameter.dtype else None
         parameter.data = (self._copy or self.stored).tensor.view(-1)[: parameter.numel()].view(self.shape)
         for item in self.for_compute():
             item.drop()
-        self.state: dict[str, Parked] = {}
-        self.updates = torch.zeros((), device=bus.device)
+        self.state: dict[str, OffloadedTensor] = {}
+        self.updates = torch.zeros((), device=streams.device)
         self.gradient: Tensor | None = None
         self._owns_gradient = False
-        self._parked_gradient: Parked | None = None
-        self._gradient_shelf: Shelf | None = None
+        self._parked_gradient: OffloadedTensor | None = None
+        self._gradient_shelf: OffloadBuffer | None = None
 
-    def add_state(self, rule: Rule, plan: Plan, tier: Tier | None) -> None:
+    def add_state(self, rule: UpdateRule, plan: Plan, tier: OffloadTarget | None) -> None:
         for name, (shape, dtype) in state_shapes(rule, self.shape, plan.precision).items():
             self.state[name] = self._allocate(torch.Size(shape), dtype, tier)
             self.state[name].drop()
@@ -52,24 +58,24 @@ class Weight:
         """At this step."""
         return self.parameter.requires_grad
 
-    def own_part(self, whole: Tensor) -> Tensor:
+    def shard(self, whole: Tensor) -> Tensor:
         """Of a tensor that has a row, or a scale, for each of the weight's groups."""
-        return self._in_parts(whole)[self._shards.index]
+        return self._in_parts(whole)[self._shards.rank]
 
     def joined(self, part: Tensor, shape: torch.Size) -> Tensor:
         """The reverse, with the other workers' help."""
-        parts = self._shards.gather(part.cpu()) if len(self._shards) > 1 else part[None]
+        parts = self._shards.all_gather(part.cpu()) if len(self._shards) > 1 else part[None]
         return parts.flatten(0, 1)[: self._all_groups].view(shape)
 
     def noise(self, seed: int) -> tuple[Tensor, Tensor]:
         """Drawn for the whole tensor, so that a shard rounds as the whole would."""
-        groups, places = formats.draw_noise(self.shape, formats.derive_seed(seed, self.name), self._bus.device)
-        return self.own_part(groups) if len(self._shards) > 1 else groups, places
+        groups, places = formats.draw_noise(self.shape, formats.derive_seed(seed, self.name), self._streams.device)
+        return self.shard(groups) if len(self._shards) > 1 else groups, places
 
-    def for_compute(self) -> list[Movable]:
+    def for_compute(self) -> list[Prefetchable]:
         return [self.stored, *filter(None, [self._copy])]
 
-    def for_update(self) -> list[Parked]:
+    def for_update(self) -> list[OffloadedTensor]:
         return [self.stored, *self.state.values(), *filter(None, [self._parked_gradient])]
 
     def accumulate(self, gradient: Tensor) -> None:
@@ -92,26 +98,26 @@ class Weight:
     def summed_gradient(self) -> Tensor:
         """In fp32 and in memory of its own; zeros if there has been none."""
         if self.gradient is None:
-            self.gradient = torch.zeros(self.shape, device=self._bus.device)
+            self.gradient = torch.zeros(self.shape, device=self._streams.device)
         elif not self._owns_gradient:  # autograd may hand one tensor to two weights
             self.gradient = self.gradient.to(torch.float32, copy=True)
         self._owns_gradient = True
         return self.gradient
 
-    def add_up_gradient(self, replicas: Group, wire_dtype: torch.dtype) -> None:
+    def reduce_grad(self, replicas: Group, wire_dtype: torch.dtype) -> None:
         """Over the replicas. Of a sharded weight, each keeps only its own part."""
         gradient = (self.summed_gradient() if self.gradient is None else self.gradient).to(wire_dtype, copy=True)
         self._owns_gradient = False
         if len(self._shards) > 1:  # all-to-all: half the traffic of gloo's reduce-scatter, and the sum is in fp32
-            self.gradient = replicas.deal(self._in_parts(gradient)).sum(0, dtype=torch.float32)
+            self.gradient = replicas.all_to_all(self._in_parts(gradient)).sum(0, dtype=torch.float32)
         else:
-            self.gradient = replicas.sum(gradient)
+            self.gradient = replicas.all_reduce(gradient)
 
-    def park_gradient(self) -> Parked:
+    def offload_gradient(self) -> OffloadedTensor:
         gradient = self.summed_gradient()
         if self._gradient_shelf is None:
-            self._gradient_shelf = self._bus.shelf(gradient.nbytes)
-        self._parked_gradient = Parked(gradient, self._gradient_shelf)
+            self._gradient_shelf = self._streams.shelf(gradient.nbytes)
+        self._parked_gradient = OffloadedTensor(gradient, self._gradient_shelf)
         self._parked_gradient.store()
         return self._parked_gradient
 
@@ -122,8 +128,10 @@ class Weight:
         if self._copy:
             self._copy.drop()
 
-    def _allocate(self, shape: torch.Size, dtype: torch.dtype, tier: Tier | None) -> Parked:
-        return Parked.allocate((self._own_groups, shape.numel() // self._all_groups), dtype, self._bus.device, tier)
+    def _allocate(self, shape: torch.Size, dtype: torch.dtype, tier: OffloadTarget | None) -> OffloadedTensor:
+        return OffloadedTensor.allocate(
+            (self._own_groups, shape.numel() // self._all_groups), dtype, self._streams.device, tier
+        )
 
     def _in_parts(self, whole: Tensor) -> Tensor:
         table = whole.reshape(self._all_groups, -1)
@@ -132,10 +140,10 @@ class Weight:
         return table.view(len(self._shards), self._own_groups, -1)
 
 
-class WorkingCopy:
+class UnshardedParam:
     """A weight as the model needs it, where a shard or a narrower type is stored. It exists only while in use."""
 
-    def __init__(self, stored: Parked, dtype: torch.dtype, shards: Group) -> None:
+    def __init__(self, stored: OffloadedTensor, dtype: torch.dtype, shards: Group) -> None:
         self._stored, self._shards = stored, shards
         self.tensor = stored.tensor.new_empty(len(shards) * stored.tensor.numel(), dtype=dtype)
         self._values = alias(self.tensor, dtype)
@@ -165,7 +173,7 @@ class WorkingCopy:
         whole = (
             self._values if stored.dtype == self._values.dtype else torch.empty_like(self._values, dtype=stored.dtype)
         )
-        self._gathering = self._shards.start_gather(whole, stored), whole
+        self._gathering = self._shards.all_gather_async(whole, stored), whole
 
     def _finish(self) -> None:
         if self._gathering:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from shoestring.config.outputs import Sampling
+from shoestring.config.outputs import SamplingConfig
 from shoestring.errors import ShoestringError
-from shoestring.generation.spelling import Spelling
+from shoestring.generation.spelling import IncrementalDetokenizer
 
 _LETTER = "[0-9A-Za-z\u00c0-\u052f]"  # of the scripts that put spaces between words
 
@@ -22,7 +22,7 @@ class Reply(str):
     base: "Reply | None" = None  # the base model's, when comparing
 
 
-class Draft:
+class Sampler:
     """A reply as it is written. As `generate`'s logits processor it picks each token, and leaves no other choice.
 
     Words are banned by the text that a token would make, since a list of token ids misses their other spellings.
@@ -34,14 +34,14 @@ class Draft:
         vocabulary: int,
         prompt: Sequence[int],
         stop_tokens: Collection[int],
-        sampling: Sampling,
+        sampling: SamplingConfig,
         generator: torch.Generator,
         show: Callable[[str], None],
     ) -> None:
         self._vocabulary, self._stop_tokens, self._sampling = vocabulary, stop_tokens, sampling
         self._generator, self._show = generator, show
         self._banned = _any_word(sampling.ban)
-        self._spelling, self._text = Spelling(tokenizer, tuple(prompt[-4:])), ""
+        self._spelling, self._text = IncrementalDetokenizer(tokenizer, tuple(prompt[-4:])), ""
         self.tokens = list(prompt)
 
     def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:

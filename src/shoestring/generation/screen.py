@@ -10,14 +10,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from shoestring.generation.reply import Reply
-from shoestring.generation.speaker import Speaker
+from shoestring.generation.speaker import TextGenerator
 from shoestring.terminal import inert, note, show
 
 
-def answer(speakers: Mapping[str, Speaker], prompt: str, echo: bool) -> Reply:
+def answer(speakers: Mapping[str, TextGenerator], prompt: str, echo: bool) -> Reply:
     if not echo:
         replies = {name: speaker.reply(prompt, lambda _: None) for name, speaker in speakers.items()}
-    elif len(speakers) > 1 and sys.stdout.isatty() and not speakers["tuned"].rival:
+    elif len(speakers) > 1 and sys.stdout.isatty() and not speakers["tuned"].swap_with:
         replies = _side_by_side(speakers, prompt)
     else:
         replies = {}
@@ -33,7 +33,7 @@ def answer(speakers: Mapping[str, Speaker], prompt: str, echo: bool) -> Reply:
     return replies["tuned"]
 
 
-def _side_by_side(speakers: Mapping[str, Speaker], prompt: str) -> dict[str, Reply]:
+def _side_by_side(speakers: Mapping[str, TextGenerator], prompt: str) -> dict[str, Reply]:
     for speaker in speakers.values():
         speaker.load()  # its progress bar would draw over the table
     texts = {name: Text() for name in speakers}

@@ -12,27 +12,27 @@ from shoestring.data.chat import Template
 from shoestring.data.records import BadRecord, Message, check_characters
 from shoestring.data.tokens import Encoder
 from shoestring.errors import UserError
-from shoestring.generation.reply import Draft, Reply
-from shoestring.generation.seating import choose_seat, load_seated
-from shoestring.models.description import Training
-from shoestring.models.save import teach_stop_tokens
-from shoestring.models.source import Source, find_model, load_tokenizer
+from shoestring.generation.reply import Reply, Sampler
+from shoestring.generation.seating import choose_placement, load_for_inference
+from shoestring.models.description import TrainingMetadata
+from shoestring.models.save import set_eos_tokens
+from shoestring.models.source import ModelSource, find_model, load_tokenizer
 from shoestring.terminal import note
 
 
-class Speaker:
-    def __init__(self, source: Source, config: Config, prefers_chat: bool, is_chat: bool | None = None) -> None:
+class TextGenerator:
+    def __init__(self, source: ModelSource, config: Config, prefers_chat: bool, is_chat: bool | None = None) -> None:
         """The weights load at the first reply, so that every mistake is found before the wait."""
         self._source, self._config, self._sampling = source, config, config.sampling
-        self.tokenizer, self.training = load_tokenizer(source), Training.of(source)
+        self.tokenizer, self.training = load_tokenizer(source), TrainingMetadata.of(source)
         self.is_chat = self._chats(prefers_chat) if is_chat is None else is_chat
         if self._sampling.system and not self.is_chat:
             raise UserError(f"--system is for chats, and {source.name} continues text. Add --prompt-format chat.")
         self._vocabulary = max(self.tokenizer.get_vocab().values()) + 1
         self._generator = torch.Generator().manual_seed(config.job.seed)
         self.turns: list[Message] = []
-        self.seat = choose_seat(source, config)
-        self.rival: Speaker | None = None  # one that needs the same memory
+        self.seat = choose_placement(source, config)
+        self.swap_with: TextGenerator | None = None  # one that needs the same memory
         self._model: PreTrainedModel | None = None
 
     def reply(self, prompt: str, show: Callable[[str], None]) -> Reply:
@@ -42,7 +42,7 @@ class Speaker:
         most_tokens = min(wanted_tokens, context_tokens or wanted_tokens)
         model = self.load()
         stop_tokens = model.generation_config.eos_token_id
-        draft = Draft(self.tokenizer, self._vocabulary, ids, stop_tokens, self._sampling, self._generator, show)
+        draft = Sampler(self.tokenizer, self._vocabulary, ids, stop_tokens, self._sampling, self._generator, show)
         try:
             _write(model, draft, most_tokens)
         except torch.OutOfMemoryError:
@@ -56,11 +56,11 @@ class Speaker:
     def load(self) -> PreTrainedModel:
         if self._model is not None:
             return self._model
-        if self.rival:
-            self.rival._model = None
+        if self.swap_with:
+            self.swap_with._model = None
             gc.collect()
-        model = load_seated(self._source, self.seat, self._vocabulary, self._config.job.seed)
-        teach_stop_tokens(model, [self.tokenizer.eos_token_id, *self._end_of_turn()])
+        model = load_for_inference(self._source, self.seat, self._vocabulary, self._config.job.seed)
+        set_eos_tokens(model, [self.tokenizer.eos_token_id, *self._end_of_turn()])
         # The sampling settings that a model comes with would apply on top of the user's.
         stop_tokens = model.generation_config.eos_token_id
         model.generation_config = GenerationConfig(eos_token_id=stop_tokens, pad_token_id=stop_tokens[0])
@@ -107,9 +107,9 @@ class Speaker:
         return Template(self.tokenizer, Encoder(self.tokenizer)).stop_token_ids
 
 
-def find_speakers(config: Config, prefers_chat: bool = False) -> dict[str, Speaker]:
+def find_generators(config: Config, prefers_chat: bool = False) -> dict[str, TextGenerator]:
     """The model, after its base if the two are to be compared."""
-    tuned = Speaker(find_model(config.job.model, config.model), config, prefers_chat)
+    tuned = TextGenerator(find_model(config.job.model, config.model), config, prefers_chat)
     if not (config.sampling.compare or config.sampling.base):
         return {"tuned": tuned}
     name, revision = config.sampling.base, None
@@ -118,15 +118,17 @@ def find_speakers(config: Config, prefers_chat: bool = False) -> dict[str, Speak
     if not name:
         raise UserError(f"{config.job.model} does not say which model it was tuned from. Name that one with --base.")
     kept = config.model.model_dump(include={"tokenizer", "trust_remote_code"})
-    base = Speaker(find_model(name, type(config.model)(revision=revision, **kept)), config, prefers_chat, tuned.is_chat)
+    base = TextGenerator(
+        find_model(name, type(config.model)(revision=revision, **kept)), config, prefers_chat, tuned.is_chat
+    )
     base.tokenizer.chat_template = base.tokenizer.chat_template or tuned.tokenizer.chat_template
     if not base.seat.fits_beside(tuned.seat):
         note("The two models do not fit in memory together, so each is loaded for its turn.")
-        base.rival, tuned.rival = tuned, base
+        base.swap_with, tuned.swap_with = tuned, base
     return {"base": base, "tuned": tuned}
 
 
-def _write(model: PreTrainedModel, draft: Draft, most_tokens: int) -> None:
+def _write(model: PreTrainedModel, draft: Sampler, most_tokens: int) -> None:
     ids = torch.tensor([draft.tokens], device=model.device)
     model.generate(
         ids, attention_mask=torch.ones_like(ids), logits_processor=[draft], max_new_tokens=most_tokens - ids.shape[1]

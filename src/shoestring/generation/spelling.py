@@ -7,20 +7,20 @@ _MOST_HELD_TOKENS = 8  # past this, the bytes are not going to make a character
 
 
 @dataclass(frozen=True)
-class Spelling:
+class IncrementalDetokenizer:
     """A token may hold part of a character, and some decoders drop the space of a first token: both need context."""
 
     tokenizer: Any
     before: tuple[int, ...] = ()
     held: tuple[int, ...] = ()
 
-    def add(self, token: int) -> tuple[str, "Spelling"]:
+    def add(self, token: int) -> tuple[str, "IncrementalDetokenizer"]:
         """The text that the token completes, and the state after it."""
-        longer = Spelling(self.tokenizer, self.before, (*self.held, token))
+        longer = IncrementalDetokenizer(self.tokenizer, self.before, (*self.held, token))
         text = longer.rest()
         if not text or (text.endswith("\ufffd") and len(longer.held) < _MOST_HELD_TOKENS):
             return "", longer
-        return text, Spelling(self.tokenizer, longer.held)
+        return text, IncrementalDetokenizer(self.tokenizer, longer.held)
 
     def rest(self) -> str:
         return self._decode(self.before + self.held)[len(self._decode(self.before)) :]

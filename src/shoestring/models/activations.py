@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from shoestring.models.layout import Anatomy, block_modules
+from shoestring.models.layout import ModelStructure, block_modules
 from shoestring.models.shrink import chosen_experts, largest_size
 
 _USUAL_CHUNK_TOKENS = 64  # The delta rules fix theirs in the code.
@@ -36,12 +36,12 @@ def scan_layers(module: nn.Module) -> list[nn.Module]:
     return inner or [module]
 
 
-def matrix_widths(model: PreTrainedModel, block: nn.Module, anatomy: Anatomy) -> int:
+def matrix_widths(model: PreTrainedModel, block: nn.Module, structure: ModelStructure) -> int:
     """Counts the values that enter and leave the block's matrices for one token.
 
     A scan layer that is measured apart counts as one square matrix.
     """
-    scans = scan_layers(block) if anatomy.scan_chunk_tokens else []
+    scans = scan_layers(block) if structure.scan_chunk_tokens else []
     apart = {weight for layer in scans for weight in layer.parameters()}
     experts = chosen_experts(model.config.get_text_config()) or 1
     total = 2 * hidden_width(model) * len(scans)
@@ -63,15 +63,15 @@ def compiled_widths(block: nn.Module, width: int) -> tuple[int, int]:
     return max(width, kept), sum(max(shape) for shape in shapes if max(shape) > width)
 
 
-def measure(anatomy: Anatomy, narrow: PreTrainedModel, real: PreTrainedModel, ids: Tensor) -> Anatomy:
-    """Adds the figures for memory to `anatomy`. `real` has no values, and `narrow` is left in bf16."""
+def measure(structure: ModelStructure, narrow: PreTrainedModel, real: PreTrainedModel, ids: Tensor) -> ModelStructure:
+    """Adds the figures for memory to `structure`. `real` has no values, and `narrow` is left in bf16."""
     # A scan that needs its values cannot run so. It is then measured on the narrow copy, with everything else.
     with suppress(RuntimeError, TypeError):
-        anatomy = _with_scans(anatomy, real)
+        structure = _with_scans(structure, real)
 
-    blocks = block_modules(narrow, anatomy.blocks) or [narrow]
-    values = ids.numel() * sum(matrix_widths(narrow, block, anatomy) for block in blocks)
-    apart = scan_layers(narrow) if anatomy.scan_chunk_tokens else []
+    blocks = block_modules(narrow, structure.blocks) or [narrow]
+    values = ids.numel() * sum(matrix_widths(narrow, block, structure) for block in blocks)
+    apart = scan_layers(narrow) if structure.scan_chunk_tokens else []
 
     def bytes_per_value() -> float:
         with _saving(narrow, apart) as sizes:
@@ -82,13 +82,13 @@ def measure(anatomy: Anatomy, narrow: PreTrainedModel, real: PreTrainedModel, id
     with suppress(RuntimeError):  # Not every operation has a bf16 kernel for these sizes.
         narrow.bfloat16()
         half = bytes_per_value()
-    return replace(anatomy, saved_bytes_fp32=fp32, saved_bytes_half=half)
+    return replace(structure, saved_bytes_fp32=fp32, saved_bytes_half=half)
 
 
-def _with_scans(anatomy: Anatomy, real: PreTrainedModel) -> Anatomy:
+def _with_scans(structure: ModelStructure, real: PreTrainedModel) -> ModelStructure:
     layers = scan_layers(real)
     if not layers:
-        return anatomy
+        return structure
     layer = copy.deepcopy(max(layers, key=lambda layer: sum(weight.numel() for weight in layer.parameters())))
     chunk_tokens = getattr(layer, "chunk_size", None) or _USUAL_CHUNK_TOKENS
     tokens = 2 * chunk_tokens
@@ -107,7 +107,7 @@ def _with_scans(anatomy: Anatomy, real: PreTrainedModel) -> Anatomy:
         return sum(sizes.values()) / tokens
 
     return replace(
-        anatomy,
+        structure,
         scan_bytes_fp32=bytes_per_token(torch.float32),
         scan_bytes_half=bytes_per_token(torch.bfloat16),
         scan_chunk_tokens=chunk_tokens,

@@ -42,7 +42,7 @@ def from_config(config: PreTrainedConfig, dtype: torch.dtype = torch.float32) ->
     return model
 
 
-def skeleton(config: PreTrainedConfig, vocabulary: int = 0) -> PreTrainedModel:
+def meta_model(config: PreTrainedConfig, vocabulary: int = 0) -> PreTrainedModel:
     """The model with shapes but no values, which takes no memory."""
     with torch.device("meta"):
         model = from_config(config)

@@ -17,11 +17,11 @@ from shoestring.internals import tensor_without_values
 from shoestring.models.naming import destinations
 
 Reader = Callable[[], Tensor]
-Unread = dict[str, Reader]
+LazyWeights = dict[str, Reader]
 
 
 @dataclass(frozen=True)
-class Stored:
+class LazyTensor:
     """A tensor in a file. transformers reads one by indexing it."""
 
     read: Reader
@@ -77,7 +77,7 @@ def deferred(tensors: Mapping[str, Any], blank: PreTrainedModel) -> dict[str, An
     result = dict(tensors)
     for name, place in destinations(blank, tensors).items():
         tensor = tensors[name]
-        has_header = isinstance(tensor, Stored) and tensor.like is not None
+        has_header = isinstance(tensor, LazyTensor) and tensor.like is not None
         if has_header and is_in_a_block(place) and place not in buffers:
             result[name] = _Deferred(tensor.like, tensor.read)
     return result

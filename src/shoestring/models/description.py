@@ -22,7 +22,7 @@ from yaml import YAMLError
 from shoestring.models import hub, version_4
 from shoestring.models.failures import loading
 from shoestring.models.quantized import QUANTIZATION_KEYS
-from shoestring.models.source import Source
+from shoestring.models.source import ModelSource
 from shoestring.models.tokenizer import TOKENIZER_FILES, FileContents, amend_tokenizer_files, read_json, write_json
 from shoestring.run_folder import TRAINING_FILE
 
@@ -52,7 +52,7 @@ _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.\s*(?:import\s+)?(\w+)", re.MULTIL
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingMetadata:
     """How a model was tuned, saved beside its weights."""
 
     base_model: str
@@ -64,7 +64,7 @@ class Training:
     has_base_files: bool = False  # up to version 0.2.1, a folder held what transformers 5 made of them
 
     @classmethod
-    def of(cls, source: Source) -> Self | None:
+    def of(cls, source: ModelSource) -> Self | None:
         # A size of H3 is neither a folder nor a repository.
         path = source.home and hub.fetch_optional(source.name, source.revision, TRAINING_FILE)
         if not path:
@@ -84,7 +84,7 @@ class Description:
     def stop_tokens(self) -> list[int]:
         return token_list(read_json(self.files, "generation_config.json").get("eos_token_id"))
 
-    def write(self, folder: Path, training: Training | None) -> None:
+    def write(self, folder: Path, training: TrainingMetadata | None) -> None:
         for name, content in self.files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
@@ -94,10 +94,10 @@ class Description:
 
 
 def describe(
-    source: Source, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype
+    source: ModelSource, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype
 ) -> Description:
     """The files for `model`, which was loaded from `source` and is to be saved in `dtype`."""
-    training = Training.of(source)
+    training = TrainingMetadata.of(source)
     was_resaved = training is not None and not training.has_base_files
     with loading("files of", source.name):
         home = _Origin.of(source, source.home)
@@ -131,7 +131,7 @@ class _Origin:
     commit: str | None
 
     @classmethod
-    def of(cls, source: Source, name: str | None) -> Self:
+    def of(cls, source: ModelSource, name: str | None) -> Self:
         return cls(name, source.revision if name == source.name else None)
 
     def paths(self, patterns: Sequence[str]) -> dict[str, Path]:
@@ -181,7 +181,7 @@ def _strings(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def _config_files(source: Source, model: PreTrainedModel) -> FileContents:
+def _config_files(source: ModelSource, model: PreTrainedModel) -> FileContents:
     """The config that the model was built from, with any code that it names."""
     # The settings of a run shape H3 and the chunked model, which only this package can load.
     if type(model.config).__module__.startswith("shoestring."):

@@ -37,7 +37,7 @@ def no_progress_bars() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def refuse_other_formats(name: str) -> None:
+def check_format(name: str) -> None:
     path = Path(name)
     inside = [file.name for file in path.iterdir()] if path.is_dir() else [path.name]
     has_torch = any(file.endswith((".safetensors", ".bin", ".pt")) for file in inside)

@@ -9,15 +9,15 @@ from shoestring.models.chunked import ChunkedForCausalLM
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ModelStructure:
     """What running a narrow copy of the model has shown. Weights outside the blocks are listed by name."""
 
     blocks: str | None  # the path of the list of blocks
-    entry: frozenset[str]
+    embed_params: frozenset[str]
     head: frozenset[str]
     tuple_length: int = 0  # of a block's result; 0 where it is a bare tensor
-    splits: bool = False  # block by block gives the model's own gradients
-    packs: bool = False  # documents that share a row cannot see each other
+    layerwise: bool = False  # block by block gives the model's own gradients
+    supports_packing: bool = False  # documents that share a row cannot see each other
     takes_ready_masks: bool = True  # the head can be reached with a mask that is already made
     is_causal: bool = False  # False until a narrow copy has shown it; the real model is then asked before it trains
     # What a block keeps for backward, for each value that enters or leaves one of its matrices.
@@ -33,7 +33,7 @@ class Anatomy:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Layer:
     """One stop of the schedule: the entry, a block or the head."""
 
     reads: tuple[str, ...]  # must be on the device
@@ -42,9 +42,9 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Layout:
-    units: tuple[tuple[str, ...], ...]  # the embedding, each block, the head; a tied weight is in the first only
-    stages: tuple[Stage, ...]
+class LayerLayout:
+    param_groups: tuple[tuple[str, ...], ...]  # the embedding, each block, the head; a tied weight is in the first only
+    layers: tuple[Layer, ...]
 
 
 def find_blocks(model: PreTrainedModel) -> str | None:
@@ -83,33 +83,33 @@ def weight_names(model: PreTrainedModel, *modules: nn.Module) -> list[tuple[str,
     return [tuple(names[weight] for weight in module.parameters()) for module in modules]
 
 
-def lay_out(model: PreTrainedModel, anatomy: Anatomy) -> Layout:
-    entry, head = tuple(sorted(anatomy.entry)), tuple(sorted(anatomy.head))
+def lay_out(model: PreTrainedModel, structure: ModelStructure) -> LayerLayout:
+    entry, head = tuple(sorted(structure.embed_params)), tuple(sorted(structure.head))
     tokens, logits, *blocks = weight_names(
-        model, model.get_input_embeddings(), model.get_output_embeddings(), *block_modules(model, anatomy.blocks)
+        model, model.get_input_embeddings(), model.get_output_embeddings(), *block_modules(model, structure.blocks)
     )
-    if anatomy.bridge:
-        bridge = block_modules(model, anatomy.blocks).index(model.projection)
-        blocks[bridge] = tuple(sorted(anatomy.bridge))
+    if structure.bridge:
+        bridge = block_modules(model, structure.blocks).index(model.projection)
+        blocks[bridge] = tuple(sorted(structure.bridge))
     owned: set[str] = set()
     units = []
     for names in (entry, *blocks, head):
         units.append(tuple(name for name in names if name not in owned))
         owned.update(names)
-    if not anatomy.splits:
+    if not structure.layerwise:
         everything = tuple(name for unit in units for name in unit)
-        return Layout(
-            tuple(units), (Stage(everything, everything, tuple(range(len(units)))), Stage(everything, logits, ()))
+        return LayerLayout(
+            tuple(units), (Layer(everything, everything, tuple(range(len(units)))), Layer(everything, logits, ()))
         )
     # What follows the blocks is reached through the model's own forward, which also touches the entry's small tables.
     borrowed = {len(units) - 1: tuple(name for name in entry if name not in tokens)}
-    if anatomy.bridge:
+    if structure.bridge:
         (guide_tokens,) = weight_names(model, model.large.get_input_embeddings())
         small = tuple(name for name in blocks[bridge] if name.startswith("small.") and name not in tokens)
         large = tuple(name for name in entry if name not in guide_tokens)
         borrowed = {0: small, bridge + 1: large, len(units) - 1: small}
     stages = (
-        Stage(tuple(dict.fromkeys(names + borrowed.get(index, ()))), names, (index,))
+        Layer(tuple(dict.fromkeys(names + borrowed.get(index, ()))), names, (index,))
         for index, names in enumerate((entry, *blocks, head))
     )
-    return Layout(tuple(units), tuple(stages))
+    return LayerLayout(tuple(units), tuple(stages))

@@ -14,17 +14,17 @@ from transformers import GenerationConfig, PreTrainedModel
 from shoestring.errors import UserError
 from shoestring.models import formats, hub
 from shoestring.models.attention import choose_attention
-from shoestring.models.build import for_training, from_config, grow_embeddings, skeleton
+from shoestring.models.build import for_training, from_config, grow_embeddings, meta_model
 from shoestring.models.chunked import ChunkedForCausalLM
-from shoestring.models.deferring import Reader, Stored, Unread, deferred, take_readers
+from shoestring.models.deferring import LazyTensor, LazyWeights, Reader, deferred, take_readers
 from shoestring.models.failures import loading, no_progress_bars
 from shoestring.models.formats.files import load_torch_file
 from shoestring.models.h3 import published
-from shoestring.models.matching import refuse_integer_weights, refuse_mismatch, some_of, unused_names
+from shoestring.models.matching import check_float_weights, check_tensors_match, some_of, unused_names
 from shoestring.models.quantized import dequantized, read_quantization
-from shoestring.models.random_start import DrawingInParallel
-from shoestring.models.routing import Routing
-from shoestring.models.source import Source
+from shoestring.models.random_start import ParallelInit
+from shoestring.models.routing import RouterAuxLoss
+from shoestring.models.source import ModelSource
 from shoestring.terminal import note
 
 _WEIGHT_FILES = [f"{name}{end}" for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
@@ -48,37 +48,37 @@ Readers = dict[nn.Parameter, Reader]
 
 
 def load_model(
-    source: Source, dtype: torch.dtype, vocabulary: int = 0, seed: int = 0, unread: Unread | None = None
+    source: ModelSource, dtype: torch.dtype, vocabulary: int = 0, seed: int = 0, lazy_weights: LazyWeights | None = None
 ) -> PreTrainedModel:
     """The model in RAM, with embeddings for at least `vocabulary` tokens.
 
-    Given `unread`, it may leave its blocks' weights on the disk, and put there the way to read each.
+    Given `lazy_weights`, it may leave its blocks' weights on the disk, and put there the way to read each.
     """
     with torch.random.fork_rng(devices=[]), loading("weights of", source.name):
         torch.default_generator.manual_seed(seed)
         readers: Readers = {}
         if source.settings.from_scratch:
-            with DrawingInParallel():
+            with ParallelInit():
                 model = from_config(source.config, dtype)
         else:
-            model, readers = _pretrained(source, dtype, defer=unread is not None)
+            model, readers = _pretrained(source, dtype, defer=lazy_weights is not None)
         grow_embeddings(model, vocabulary)
         if source.home and (path := hub.fetch_optional(source.home, source.revision, "generation_config.json")):
             model.generation_config = GenerationConfig.from_pretrained(path.parent)
-    if source.settings.router_loss and not Routing(model, source.settings.router_loss).weight:
+    if source.settings.router_loss and not RouterAuxLoss(model, source.settings.router_loss).weight:
         note(f"--router-loss changes nothing, since transformers has no balancing loss for {source.name}.")
-    if unread is not None:
-        unread |= {name: readers[weight] for name, weight in model.named_parameters() if weight in readers}
+    if lazy_weights is not None:
+        lazy_weights |= {name: readers[weight] for name, weight in model.named_parameters() if weight in readers}
     return model
 
 
-def streams(source: Source) -> bool:
+def streams(source: ModelSource) -> bool:
     """Whether its blocks can be expected to stay on the disk until they are needed."""
     is_whole = source.settings.from_scratch or source.files or source.h3_file
     return not is_whole and (source.guide is None or streams(source.guide))
 
 
-def unused_tensors(source: Source, dtype: torch.dtype) -> dict[str, Stored]:
+def unused_tensors(source: ModelSource, dtype: torch.dtype) -> dict[str, LazyTensor]:
     """The checkpoint's weights that the model has no place for, such as its multi-token prediction layers.
 
     They keep their published names, and quantized ones are given as `dtype`. Only the files' headers are read.
@@ -86,19 +86,19 @@ def unused_tensors(source: Source, dtype: torch.dtype) -> dict[str, Stored]:
     if source.settings.from_scratch or source.guide or source.files or source.h3_file:
         return {}
     with loading("weights of", source.name):
-        blank = skeleton(source.config)
+        blank = meta_model(source.config)
         tensors = _tensors(source, blank, dtype)
     return {name: tensors[name] for name in unused_names(blank, tensors)}
 
 
-def _pretrained(source: Source, dtype: torch.dtype, defer: bool) -> tuple[PreTrainedModel, Readers]:
+def _pretrained(source: ModelSource, dtype: torch.dtype, defer: bool) -> tuple[PreTrainedModel, Readers]:
     if source.guide:
         halves = source.guide, replace(source, config=source.config.small, guide=None)
         (large, large_readers), (small, small_readers) = (_pretrained(half, dtype, defer) for half in halves)
         return ChunkedForCausalLM(for_training(source.config), large, small), large_readers | small_readers
-    blank = skeleton(source.config)
+    blank = meta_model(source.config)
     tensors = _tensors(source, blank, dtype)
-    refuse_integer_weights(source.name, blank, tensors)
+    check_float_weights(source.name, blank, tensors)
     # Given a folder, transformers maps its files, and every page then counts as a second copy until the last is read.
     try:
         with no_progress_bars():
@@ -115,7 +115,7 @@ def _pretrained(source: Source, dtype: torch.dtype, defer: bool) -> tuple[PreTra
         if not defer:
             raise
         return _pretrained(source, dtype, defer=False)  # this family's loading looks at the values
-    refuse_mismatch(source.name, model, blank, report, has_own_config=not (source.files or source.h3_file))
+    check_tensors_match(source.name, model, blank, report, has_own_config=not (source.files or source.h3_file))
     if unused := unused_names(blank, tensors):
         note(f"{source.name} has tensors that transformers neither runs nor trains: {some_of(unused)}.")
     if "adapter_config.json" in hub.list_files(source.name, source.revision):
@@ -124,19 +124,19 @@ def _pretrained(source: Source, dtype: torch.dtype, defer: bool) -> tuple[PreTra
     return model, take_readers(model)
 
 
-def _tensors(source: Source, blank: PreTrainedModel, dtype: torch.dtype) -> dict[str, Any]:
+def _tensors(source: ModelSource, blank: PreTrainedModel, dtype: torch.dtype) -> dict[str, Any]:
     if source.files:
         return formats.read(source.files, blank)
     if file := source.h3_file:
         return published.read(Path(file) if Path(source.name).exists() else _required(source, file))
     quantization = read_quantization(source.name, source.revision)
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, LazyTensor] = {}
     for path in _weight_files(source):
         tensors |= _open_lazily(path)
     return dequantized(tensors, quantization, dtype, source.name)
 
 
-def _weight_files(source: Source) -> list[Path]:
+def _weight_files(source: ModelSource) -> list[Path]:
     if not (found := hub.fetch(source.name, source.revision, *_WEIGHT_FILES)):
         raise UserError(f"{source.name} has no weights. To start from random ones, add --from-scratch.")
     if found.suffix != ".json":
@@ -146,27 +146,29 @@ def _weight_files(source: Source) -> list[Path]:
     return [_required(source, shard) for shard in sorted(set(shards))]
 
 
-def _required(source: Source, file: str) -> Path:
+def _required(source: ModelSource, file: str) -> Path:
     if not (path := hub.fetch(source.name, source.revision, file)):
         raise UserError(f"{source.name} is not whole: it has no {file}.")
     return path
 
 
-def open_safetensors(path: Path) -> dict[str, Stored]:
+def open_safetensors(path: Path) -> dict[str, LazyTensor]:
     file = safe_open(path, framework="pt", backend="pread")
     tensors = {}
     for name in file.keys():  # noqa: SIM118 (not a dict)
         header = file.get_slice(name)  # reading through it is several times slower than `get_tensor`
         dtype = _SAFETENSORS_DTYPES.get(header.get_dtype())
         like = torch.empty(header.get_shape(), dtype=dtype, device="meta") if dtype else None
-        tensors[name] = Stored(partial(file.get_tensor, name), like)
+        tensors[name] = LazyTensor(partial(file.get_tensor, name), like)
     return tensors
 
 
-def _open_lazily(path: Path) -> dict[str, Stored]:
+def _open_lazily(path: Path) -> dict[str, LazyTensor]:
     if path.suffix != ".safetensors":
         mapped = load_torch_file(path, path, mmap=True).items()
-        return {name: Stored(each.detach, each.to("meta")) for name, each in mapped if isinstance(each, torch.Tensor)}
+        return {
+            name: LazyTensor(each.detach, each.to("meta")) for name, each in mapped if isinstance(each, torch.Tensor)
+        }
     try:
         return open_safetensors(path)
     except (SafetensorError, RuntimeError) as error:

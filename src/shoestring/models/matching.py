@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from shoestring.errors import UserError
-from shoestring.models.deferring import Stored
+from shoestring.models.deferring import LazyTensor
 from shoestring.models.naming import destinations
 
 # Masks, positions and rotary tables, which older releases of transformers saved, and Transformer Engine's notes.
@@ -38,12 +38,12 @@ def unused_names(blank: PreTrainedModel, published_names: Collection[str]) -> li
     return _without_buffers(blank, [name for name in published_names if name not in loaded])
 
 
-def refuse_integer_weights(origin: str, blank: PreTrainedModel, tensors: Mapping[str, Any]) -> None:
+def check_float_weights(origin: str, blank: PreTrainedModel, tensors: Mapping[str, Any]) -> None:
     """transformers would cast them to floats, with no regard to the scales that they stand for."""
     integers = [
         name
         for name, tensor in tensors.items()
-        if isinstance(tensor, Stored) and tensor.like is not None and not tensor.like.is_floating_point()
+        if isinstance(tensor, LazyTensor) and tensor.like is not None and not tensor.like.is_floating_point()
     ]
     floats = {name for name, weight in blank.named_parameters() if weight.is_floating_point()}
     quantized = [name for name, place in destinations(blank, integers).items() if place in floats]
@@ -53,7 +53,7 @@ def refuse_integer_weights(origin: str, blank: PreTrainedModel, tensors: Mapping
         )
 
 
-def refuse_mismatch(
+def check_tensors_match(
     origin: str, model: PreTrainedModel, blank: PreTrainedModel, report: Mapping[str, Any], has_own_config: bool
 ) -> None:
     """`report` is transformers' account of loading `model`. It omits the tensors that a family is known not to use."""

@@ -17,16 +17,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from shoestring.errors import UserError
 from shoestring.models.activations import measure
-from shoestring.models.build import from_config, skeleton
+from shoestring.models.build import from_config, meta_model
 from shoestring.models.chunked import ChunkedForCausalLM
 from shoestring.models.chunked.slots import Row
-from shoestring.models.chunked.stack import ChunkedStack
+from shoestring.models.chunked.stack import ChunkedLayeredModel
 from shoestring.models.failures import loading
-from shoestring.models.layout import Anatomy, block_modules, find_blocks, weight_names
-from shoestring.models.routing import Routing
-from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, shrunken
-from shoestring.models.source import Source
-from shoestring.models.stack import MicroBatch, Stack, refuse_looking_ahead, summed_loss
+from shoestring.models.layout import ModelStructure, block_modules, find_blocks, weight_names
+from shoestring.models.routing import RouterAuxLoss
+from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, tiny_configs
+from shoestring.models.source import ModelSource
+from shoestring.models.stack import LayeredModel, MicroBatch, check_causal, summed_loss
 from shoestring.terminal import note
 
 _MOST_PARAMETERS = 100_000_000
@@ -40,7 +40,7 @@ class _NoCopy(Exception):
     """A narrow config gives no model that can stand for the real one."""
 
 
-def examine(source: Source) -> Anatomy:
+def probe_model(source: ModelSource) -> ModelStructure:
     """Refuses a model that cannot be trained. It reads no weights."""
     with (
         torch.random.fork_rng(devices=[]),
@@ -51,7 +51,7 @@ def examine(source: Source) -> Anatomy:
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         with loading("model", source.name, Exception):  # A config that makes no model can fail in any way.
-            real = skeleton(source.config)
+            real = meta_model(source.config)
         if not isinstance(getattr(real.get_output_embeddings(), "weight", None), Tensor):
             raise UserError(f"{source.name} has no single output layer that predicts tokens. Name a causal model.")
         ids = torch.randint(FIRST_PLAIN_TOKEN, VOCABULARY, (_ROWS, _TOKENS))
@@ -59,7 +59,7 @@ def examine(source: Source) -> Anatomy:
             return _examine_chunked(source, real, ids)
 
         failures = []
-        for config in shrunken(source.config):
+        for config in tiny_configs(source.config):
             try:
                 narrow = _narrow_model(config, real, ids)
             except Exception as error:  # Sizes that no longer fit together can fail in any way.
@@ -70,7 +70,7 @@ def examine(source: Source) -> Anatomy:
 
 
 def _narrow_model(config: PreTrainedConfig, real: PreTrainedModel, ids: Tensor) -> PreTrainedModel:
-    blank = skeleton(config)
+    blank = meta_model(config)
     different = dict(blank.named_parameters()).keys() ^ dict(real.named_parameters()).keys()
     if different:
         raise _NoCopy(f"only one of the two has {min(different)}")
@@ -86,7 +86,7 @@ def _narrow_model(config: PreTrainedConfig, real: PreTrainedModel, ids: Tensor) 
     return model
 
 
-def _without_a_copy(source: Source, real: PreTrainedModel, failures: list[Exception]) -> Anatomy:
+def _without_a_copy(source: ModelSource, real: PreTrainedModel, failures: list[Exception]) -> ModelStructure:
     """A model that could not be narrowed may still train, but not one that misses an input such as an image."""
     for error in failures:
         if _misses_an_input(error):
@@ -107,7 +107,7 @@ def _brief(error: Exception) -> str:
     return textwrap.shorten(text if isinstance(error, _NoCopy) else f"{type(error).__name__}: {text}", 200)
 
 
-def _unexamined(model: PreTrainedModel) -> Anatomy:
+def _unexamined(model: PreTrainedModel) -> ModelStructure:
     """Returns what is safe for any model: it runs whole, with one document a row."""
     path = find_blocks(model)
     everything, tokens, logits, *blocks = weight_names(
@@ -118,23 +118,23 @@ def _unexamined(model: PreTrainedModel) -> Anatomy:
     last = max((index for index, name in enumerate(everything) if name in in_blocks), default=len(everything))
     head = frozenset(everything[last + 1 :]).difference(tokens).union(logits)
     entry = frozenset(everything).difference(head, in_blocks).union(tokens)
-    return Anatomy(path, entry, head)
+    return ModelStructure(path, entry, head)
 
 
-def _examine(source: Source, model: PreTrainedModel, ids: Tensor) -> Anatomy:
+def _examine(source: ModelSource, model: PreTrainedModel, ids: Tensor) -> ModelStructure:
     name, router_loss = source.name, source.settings.router_loss
-    refuse_looking_ahead(model, name)
+    check_causal(model, name)
     try:
-        whole = replace(_dissect(model, ids), is_causal=True, packs=_isolates_documents(model, ids))
-        expected = _own_gradients(Stack(model, whole, router_loss), ids)
+        whole = replace(_classify_params(model, ids), is_causal=True, supports_packing=_isolates_documents(model, ids))
+        expected = _own_gradients(LayeredModel(model, whole, router_loss), ids)
     except Exception as error:
         raise UserError(f"{name} cannot be trained: a narrow copy of it fails ({_brief(error)}).") from error
 
     failure = None
     for takes_ready_masks in (True, False) if whole.blocks else ():
-        split = replace(whole, splits=True, takes_ready_masks=takes_ready_masks)
+        split = replace(whole, layerwise=True, takes_ready_masks=takes_ready_masks)
         try:
-            if _agree(_staged_gradients(Stack(model, split, router_loss), ids), expected):
+            if _agree(_staged_gradients(LayeredModel(model, split, router_loss), ids), expected):
                 return split
         except Exception as error:  # Stand-ins that the model does not expect can fail in any way.
             failure = error
@@ -143,7 +143,7 @@ def _examine(source: Source, model: PreTrainedModel, ids: Tensor) -> Anatomy:
             break
 
     try:
-        agrees = _agree(_staged_gradients(Stack(model, whole, router_loss), ids), expected)
+        agrees = _agree(_staged_gradients(LayeredModel(model, whole, router_loss), ids), expected)
     except Exception as error:
         raise UserError(f"{name} cannot be trained: its head does not run apart ({_brief(error)}).") from error
     if not agrees:
@@ -153,20 +153,24 @@ def _examine(source: Source, model: PreTrainedModel, ids: Tensor) -> Anatomy:
     return whole
 
 
-def _examine_chunked(source: Source, real: ChunkedForCausalLM, ids: Tensor) -> Anatomy:
+def _examine_chunked(source: ModelSource, real: ChunkedForCausalLM, ids: Tensor) -> ModelStructure:
     """It is split or refused, and never packed: chunks are counted from the start of a row."""
-    if source.guide and any(Routing(half, source.settings.router_loss).weight for half in (real.large, real.small)):
+    if source.guide and any(
+        RouterAuxLoss(half, source.settings.router_loss).weight for half in (real.large, real.small)
+    ):
         raise UserError("A chunked model cannot balance a mixture of experts. To train without, add --router-loss 0.")
     failures = []
-    for config in shrunken(source.config):
+    for config in tiny_configs(source.config):
         config.update({"chunk_tokens": _CHUNK_TOKENS, "guide_loss": "tokens", "frozen": []})
         try:
             model = _narrow_model(config, real, ids)
-            refuse_looking_ahead(model, source.name)
+            check_causal(model, source.name)
             if _obeys_masks(model, ids):
-                stack = ChunkedStack(model, replace(_dissect(model, ids), splits=True, is_causal=True))
-                if _agree(_staged_gradients(stack, ids), _own_gradients(stack, ids)):
-                    return measure(stack.anatomy, model, real, ids)
+                layered = ChunkedLayeredModel(
+                    model, replace(_classify_params(model, ids), layerwise=True, is_causal=True)
+                )
+                if _agree(_staged_gradients(layered, ids), _own_gradients(layered, ids)):
+                    return measure(layered.structure, model, real, ids)
             failures.clear()
             break
         except Exception as error:
@@ -195,11 +199,11 @@ def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
     return False
 
 
-def _dissect(model: PreTrainedModel, ids: Tensor) -> Anatomy:
+def _classify_params(model: PreTrainedModel, ids: Tensor) -> ModelStructure:
     """Sorts the weights outside the blocks by whether they act before the last block ends, after it, or never."""
-    anatomy = _unexamined(model)
-    if not (blocks := block_modules(model, anatomy.blocks)):
-        return anatomy
+    structure = _unexamined(model)
+    if not (blocks := block_modules(model, structure.blocks)):
+        return structure
     results = []
 
     def cut(_block: nn.Module, _inputs: object, result: Tensor | tuple[Tensor, ...]) -> object:
@@ -216,15 +220,15 @@ def _dissect(model: PreTrainedModel, ids: Tensor) -> Anatomy:
             hooks.enter_context(block.register_forward_hook(cut))
         logits = model(input_ids=ids, use_cache=False).logits
     if not results:
-        return anatomy
+        return structure
     results = [*results[: len(ends)], results[-1]]
     outputs = [result if isinstance(result, Tensor) else result[0] for result in results]
     lengths = [0 if isinstance(result, Tensor) else len(result) for result in results]
-    outer = anatomy.entry | anatomy.head
+    outer = structure.embed_params | structure.head
     entry, *bridge, head = (frozenset(_gradients(model, [output.sum()], outer)) for output in (*outputs, logits))
     # A table that is read but gets no gradient, such as one of fixed positions, must still be on the device.
     entry |= outer.intersection(chain(*weight_names(model, *called))).difference(head, *bridge)
-    plain = Anatomy(anatomy.blocks, entry, head, lengths[-1])
+    plain = ModelStructure(structure.blocks, entry, head, lengths[-1])
     if not ends:
         return plain
     return replace(plain, bridge=bridge[0].union(*weight_names(model, model.projection)), guide_tuple_length=lengths[0])
@@ -236,37 +240,37 @@ def _gradients(model: PreTrainedModel, outputs: list[Tensor], names: Iterable[st
     return {name: grad.to_dense() for name, grad in zip(weights, found, strict=True) if grad is not None}
 
 
-def _own_gradients(stack: Stack, ids: Tensor) -> Gradients:
-    routed = {"output_router_logits": True} if stack.routing.weight else {}
-    output = stack.model(input_ids=ids, use_cache=False, **routed)
+def _own_gradients(layered: LayeredModel, ids: Tensor) -> Gradients:
+    routed = {"output_router_logits": True} if layered.routing.weight else {}
+    output = layered.model(input_ids=ids, use_cache=False, **routed)
     losses = [summed_loss(output.logits.flatten(0, 1), ids.flatten())]
     if routed:
-        losses.append(output.aux_loss * stack.routing.weight * ids.numel())
-    return _gradients(stack.model, losses, stack.weights)
+        losses.append(output.aux_loss * layered.routing.weight * ids.numel())
+    return _gradients(layered.model, losses, layered.weights)
 
 
-def _staged_gradients(stack: Stack, ids: Tensor) -> Gradients:
+def _staged_gradients(layered: LayeredModel, ids: Tensor) -> Gradients:
     """As the engine gets them: each stage is recomputed, and differentiated only for its input and its own weights."""
     micro = MicroBatch(ids, None, torch.ones_like(ids), torch.arange(ids.numel()), ids.flatten())
-    hidden, routed = stack.enter(micro)
+    hidden, routed = layered.embed(micro)
     tape: list[tuple[list[Tensor], Tensor, list[Tensor]]] = [([], hidden, routed)]
-    for index in range(len(stack.layout.stages) - 2):
+    for index in range(len(layered.layout.layers) - 2):
         entering = hidden.detach().requires_grad_()
-        hidden, routed = stack.block(index, entering, micro, recompute=True)
+        hidden, routed = layered.block(index, entering, micro, recompute=True)
         tape.append(([entering], hidden, routed))
     entering = hidden.detach().requires_grad_()
-    tape.append(([entering], summed_loss(stack.logits(entering.flatten(0, 1)), micro.targets), []))
-    if not stack.routing.weight:  # other side outputs are only reported
+    tape.append(([entering], summed_loss(layered.logits(entering.flatten(0, 1)), micro.labels), []))
+    if not layered.routing.weight:  # other side outputs are only reported
         tape = [(inputs, output, []) for inputs, output, _ in tape]
     router_grads: list[Tensor] = []
     if logits := [each.detach().requires_grad_() for *_, routed in tape for each in routed]:
-        router_grads += torch.autograd.grad(stack.routing.loss(logits, micro.real) * ids.numel(), logits)
+        router_grads += torch.autograd.grad(layered.routing.loss(logits, micro.attention_mask) * ids.numel(), logits)
     total: Gradients = {}
     upstream: Tensor | None = torch.ones(())
-    for stage, (inputs, output, routed) in reversed(list(zip(stack.layout.stages, tape, strict=True))):
+    for stage, (inputs, output, routed) in reversed(list(zip(layered.layout.layers, tape, strict=True))):
         incoming = [upstream, *reversed([router_grads.pop() for _ in routed])]
-        names = [name for name in stage.trains if stack.weights[name].requires_grad]
-        wanted = [*(stack.weights[name] for name in names), *inputs]
+        names = [name for name in stage.trains if layered.weights[name].requires_grad]
+        wanted = [*(layered.weights[name] for name in names), *inputs]
         found = torch.autograd.grad([output, *routed], wanted, incoming, allow_unused=True)
         for name, grad in zip(names, found, strict=False):
             if grad is not None:

@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig
 
 from shoestring.errors import UserError
 from shoestring.models import hub
-from shoestring.models.deferring import Stored
+from shoestring.models.deferring import LazyTensor
 from shoestring.models.failures import loading
 
 # The keys of config.json that say how weights are quantized. A dequantized model's config must have neither.
@@ -154,8 +154,8 @@ def _unsupported(origin: str, method: str) -> UserError:
 
 
 def dequantized(
-    tensors: Mapping[str, Stored], quantization: Quantization, dtype: torch.dtype, origin: str
-) -> dict[str, Stored]:
+    tensors: Mapping[str, LazyTensor], quantization: Quantization, dtype: torch.dtype, origin: str
+) -> dict[str, LazyTensor]:
     """The checkpoint's tensors without their scales, and with the quantized ones as `dtype`. Nothing is read yet.
 
     Scales are looked for even if no config mentions them, since a repository may have lost the file that did.
@@ -202,7 +202,9 @@ def _as_factors(scales: Tensor) -> Tensor:
     return scales.float()
 
 
-def _lazy_fp8(values: Stored, scales: Stored, quantization: Quantization, dtype: torch.dtype, what: str) -> Stored:
+def _lazy_fp8(
+    values: LazyTensor, scales: LazyTensor, quantization: Quantization, dtype: torch.dtype, what: str
+) -> LazyTensor:
     """`values` are a matrix or a stack of experts' matrices: [rows, columns] or [experts, rows, columns]."""
     assert values.like is not None
     shape = values.like.shape
@@ -219,7 +221,7 @@ def _lazy_fp8(values: Stored, scales: Stored, quantization: Quantization, dtype:
     def read() -> Tensor:
         return _decode_fp8(values.read(), _as_factors(scales.read()).reshape(grid), block, dtype)
 
-    return Stored(read, torch.empty(shape, dtype=dtype, device="meta"))
+    return LazyTensor(read, torch.empty(shape, dtype=dtype, device="meta"))
 
 
 def _scale_grid(shape: torch.Size, scale_shape: torch.Size, quantization: Quantization) -> tuple[int, ...]:
@@ -274,17 +276,17 @@ def _decode_fp8(values: Tensor, factors: Tensor, block: Block, dtype: torch.dtyp
     return result.view(values.shape)
 
 
-def _lazy_mxfp4(blocks: Stored, scales: Stored | None, dtype: torch.dtype, what: str) -> Stored:
+def _lazy_mxfp4(blocks: LazyTensor, scales: LazyTensor | None, dtype: torch.dtype, what: str) -> LazyTensor:
     assert blocks.like is not None
     is_packed = blocks.like.dtype == torch.uint8 and blocks.like.shape[3:] == (_MX_BLOCK_VALUES // 2,)
     if not is_packed or scales is None or scales.like is None or scales.like.shape != blocks.like.shape[:3]:
         raise UserError(f"{what} is not in MXFP4's layout, or its scales are missing.")
     experts, outputs, block_count = scales.like.shape
     like = torch.empty(experts, block_count * _MX_BLOCK_VALUES, outputs, dtype=dtype, device="meta")
-    return Stored(partial(_decode_mxfp4, blocks, scales, like), like)
+    return LazyTensor(partial(_decode_mxfp4, blocks, scales, like), like)
 
 
-def _decode_mxfp4(blocks: Stored, scales: Stored, like: Tensor) -> Tensor:
+def _decode_mxfp4(blocks: LazyTensor, scales: LazyTensor, like: Tensor) -> Tensor:
     """gpt-oss's experts, as [experts, inputs, outputs].
 
     `blocks` are [experts, outputs, inputs / 32, 16] bytes, and `scales` are [experts, outputs, inputs / 32]. A byte

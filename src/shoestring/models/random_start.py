@@ -13,7 +13,7 @@ PIECE_VALUES = 2**20
 _DRAWS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
-class DrawingInParallel(TorchFunctionMode):
+class ParallelInit(TorchFunctionMode):
     """A large tensor is drawn in runs of rows, each from its own seed, so the number of threads changes nothing."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

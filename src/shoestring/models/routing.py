@@ -22,7 +22,7 @@ def _default_weight(model: PreTrainedModel) -> float:
     return 0.0
 
 
-class Routing:
+class RouterAuxLoss:
     """`weight` is the user's, or None for the model's own. It becomes 0 if the model has no such loss."""
 
     def __init__(self, model: PreTrainedModel, weight: float | None) -> None:

@@ -12,15 +12,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from shoestring.errors import ShoestringError
-from shoestring.models.deferring import Stored
+from shoestring.models.deferring import LazyTensor
 from shoestring.models.description import token_list
-from shoestring.models.naming import as_published, blank_like
+from shoestring.models.naming import meta_copy, to_checkpoint_keys
 
 SHARD_BYTES = 2**30  # a shard may be copied once on its way to the disk
 INDEX_FILE = "model.safetensors.index.json"
 
 
-def teach_stop_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
+def set_eos_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
     known = token_list(model.generation_config.eos_token_id)
     model.generation_config.eos_token_id = list(dict.fromkeys([*token_ids, *known]))
 
@@ -36,11 +36,11 @@ def write_shards(
     model: PreTrainedModel,
     shards: Iterable[Mapping[str, Tensor]],
     count: int,
-    unused: Mapping[str, Stored],
+    unused: Mapping[str, LazyTensor],
 ) -> None:
     """Writes the next `count` shards under the names and in the shapes that the model's family is published in."""
-    blank = blank_like(model)
-    published = (as_published(blank, {name: tensor.cpu() for name, tensor in shard.items()}) for shard in shards)
+    blank = meta_copy(model)
+    published = (to_checkpoint_keys(blank, {name: tensor.cpu() for name, tensor in shard.items()}) for shard in shards)
     write_files(folder, published, count, unused, indexed=count > 1 or bool(unused))
 
 
@@ -48,7 +48,7 @@ def write_files(
     folder: Path,
     shards: Iterable[Mapping[str, Tensor]],
     count: int,
-    unused: Mapping[str, Stored] | None = None,
+    unused: Mapping[str, LazyTensor] | None = None,
     indexed: bool = True,
 ) -> None:
     """Writes the next `count` shards, and after them the base model's `unused` tensors as they are.
@@ -71,7 +71,7 @@ def write_files(
         _write_index(folder, index, total_bytes)
 
 
-def _unused_files(unused: Mapping[str, Stored]) -> list[list[str]]:
+def _unused_files(unused: Mapping[str, LazyTensor]) -> list[list[str]]:
     """The names that go in each file. A tensor whose size is not known beforehand is a small one of integers."""
     shapes = ({name: torch.empty(0) if stored.like is None else stored.like} for name, stored in unused.items())
     return [list(shard) for shard in in_shards(shapes, SHARD_BYTES) if shard]
@@ -97,7 +97,7 @@ def in_shards(groups: Iterable[Mapping[str, Tensor]], shard_bytes: int) -> Itera
     yield shard
 
 
-def refuse_non_finite(tensors: Mapping[str, Tensor]) -> None:
+def check_finite(tensors: Mapping[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise ShoestringError(f"{name} holds values that are not finite, so nothing was saved. Try a lower --lr.")

@@ -70,7 +70,7 @@ _TARGETS = (
 )
 
 
-def shrunken(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
+def tiny_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
     """Yields candidates, narrowest first. Configs tie their sizes together in many ways, so some may not build."""
     for target in _TARGETS:
         narrow = copy.deepcopy(config)

@@ -9,12 +9,12 @@ import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-from shoestring.config.sections import ModelSettings
+from shoestring.config.sections import ModelConfig
 from shoestring.errors import UserError
 from shoestring.models import hub
 from shoestring.models.build import auto_class, has_own_code
 from shoestring.models.chunked.config import as_asked, join
-from shoestring.models.failures import loading, refuse_other_formats
+from shoestring.models.failures import check_format, loading
 from shoestring.models.formats import format_of
 from shoestring.models.formats.files import ARCHIVE_ENDINGS, Files
 from shoestring.models.h3 import config as h3
@@ -25,14 +25,14 @@ from shoestring.run_folder import MANIFEST, RunFolder
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A Hub id or a local path, with the config that it will be built from."""
 
     name: str
     config: PreTrainedConfig
-    settings: ModelSettings
+    settings: ModelConfig
     revision: str | None = None  # the Hub commit, so that every file comes from the same one
-    guide: "Source | None" = None  # the large half of a new chunked model; `name` is then the small half's
+    guide: "ModelSource | None" = None  # the large half of a new chunked model; `name` is then the small half's
     home: str | None = None  # where its tokenizer and generation settings are; H3's sizes and checkpoints have none
     files: Files | None = None  # of a `split` or `layers` checkpoint
     h3_file: str | None = None  # of a checkpoint in H3's published layout
@@ -44,41 +44,41 @@ class Source:
         return limit if limit and limit > 0 else None
 
 
-def find_model(name: str | None, settings: ModelSettings, guide_revision: str | None = None) -> Source:
+def find_model(name: str | None, settings: ModelConfig, guide_revision: str | None = None) -> ModelSource:
     source = _find_one(name, settings)
     if not settings.guide:
         return replace(source, config=as_asked(source.config, settings, Path(str(name), MANIFEST).is_file()))
     shared = settings.model_dump(include={"from_scratch", "add_tokens", "trust_remote_code"})
-    guide = _find_one(settings.guide, ModelSettings(**shared, revision=guide_revision))
+    guide = _find_one(settings.guide, ModelConfig(**shared, revision=guide_revision))
     config = join(source.config, guide.config, settings)
     if load_tokenizer(source).get_vocab() != load_tokenizer(guide).get_vocab():
         raise UserError(f"{name} and {settings.guide} have different tokenizers. Name a --guide of the same family.")
     return replace(source, config=config, guide=guide)
 
 
-def _find_one(name: str | None, settings: ModelSettings) -> Source:
+def _find_one(name: str | None, settings: ModelConfig) -> ModelSource:
     if not name:
         raise UserError("Name a model: a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder.")
     name = _folder_or_id(name, settings.checkpoint)
-    refuse_other_formats(name)
+    check_format(name)
     files, h3_file, is_local = _torch_files(Path(name)), published.file_of(name), Path(name).exists()
     base = _folder_or_id(settings.architecture) if settings.architecture else None
     if not is_local and h3.named(name):
-        return _find_h3(Source(name, None, settings), base)
+        return _find_h3(ModelSource(name, None, settings), base)
     with loading("model", name, Exception):
         commit = hub.commit_of(name, settings.revision)
     if h3_file:
-        return _find_h3(Source(name, None, settings, commit, h3_file=h3_file), base)
+        return _find_h3(ModelSource(name, None, settings, commit, h3_file=h3_file), base)
     home = str(files.folder) if files else name
     if files and not files.has("config.json"):
         if not base:
             raise UserError(f"{name} has no config. Name its base model, as in --architecture EleutherAI/gpt-j-6b.")
         home = base
     config = _read_config(base, settings) if base else _read_config(home, settings, commit)
-    return Source(name, config, settings, commit, home=home, files=files)
+    return ModelSource(name, config, settings, commit, home=home, files=files)
 
 
-def _read_config(origin: str, settings: ModelSettings, commit: str | None = None) -> PreTrainedConfig:
+def _read_config(origin: str, settings: ModelConfig, commit: str | None = None) -> PreTrainedConfig:
     if not Path(origin).exists() and (config := h3.named(origin)):
         return config
     with loading("model", origin, Exception):
@@ -113,7 +113,7 @@ def _refuse_other_kinds(config: PreTrainedConfig, origin: str) -> None:
         raise UserError(f"{origin} is an encoder-decoder ({config.model_type}), not a causal language model.")
 
 
-def _find_h3(source: Source, base: str | None) -> Source:
+def _find_h3(source: ModelSource, base: str | None) -> ModelSource:
     """A size of H3 or a published checkpoint. Neither has a config file or a tokenizer."""
     name, settings = source.name, source.settings
     if not (source.h3_file or settings.from_scratch):
@@ -142,7 +142,7 @@ def _torch_files(path: Path) -> Files | None:
     return files if format_of(files) else None
 
 
-def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
     settings = source.settings
     origin = _folder_or_id(settings.tokenizer) if settings.tokenizer else source.home or h3.TOKENIZER
     with loading("tokenizer", origin, Exception):
@@ -154,7 +154,7 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _hub_options(settings: ModelSettings, commit: str | None) -> dict[str, Any]:
+def _hub_options(settings: ModelConfig, commit: str | None) -> dict[str, Any]:
     return {"revision": commit, "trust_remote_code": settings.trust_remote_code}
 
 

@@ -16,22 +16,22 @@ from transformers import PreTrainedModel
 
 from shoestring.errors import UserError
 from shoestring.models.attention import Attention, takes_ready_masks, use_attention
-from shoestring.models.deferring import Unread
+from shoestring.models.deferring import LazyWeights
 from shoestring.models.fp8 import use_fp8
-from shoestring.models.layout import Anatomy, block_modules, lay_out
-from shoestring.models.routing import Routing
-from shoestring.models.standins import Arguments, Blocks, standing_in
+from shoestring.models.layout import ModelStructure, block_modules, lay_out
+from shoestring.models.routing import RouterAuxLoss
+from shoestring.models.standins import Arguments, Blocks, patch_forward
 
 _CAUSAL_TOKENS = 6
 
 
 @dataclass
 class MicroBatch:
-    ids: Tensor
-    positions: Tensor | None  # only where a row holds several documents
-    real: Tensor  # false on padding
-    scored: Tensor  # indices into the flattened rows
-    targets: Tensor  # one for each of those
+    input_ids: Tensor
+    position_ids: Tensor | None  # only where a row holds several documents
+    attention_mask: Tensor  # false on padding
+    loss_indices: Tensor  # indices into the flattened rows
+    labels: Tensor  # one for each of those
     block_arguments: list[Arguments] = field(default_factory=list)
 
 
@@ -47,7 +47,7 @@ def summed_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -
     return F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=label_smoothing)
 
 
-def refuse_looking_ahead(model: PreTrainedModel, name: str) -> None:
+def check_causal(model: PreTrainedModel, name: str) -> None:
     """An encoder with a causal head would reach a loss near zero by reading the answers, and learn nothing."""
     table = model.get_input_embeddings().weight
     start, *endings = (torch.arange(2, 2 + 3 * _CAUSAL_TOKENS, device=table.device) % len(table)).chunk(3)
@@ -65,26 +65,28 @@ def refuse_looking_ahead(model: PreTrainedModel, name: str) -> None:
         raise UserError(f"{name} looks at later tokens, so it cannot learn to predict them. Name a causal model.")
 
 
-class Stack:
+class LayeredModel:
     """A model that cannot be split has two stages: all of it up to the head's input, and the head."""
 
-    def __init__(self, model: PreTrainedModel, anatomy: Anatomy, router_loss: float | None = None) -> None:
-        self.model, self.anatomy = model, anatomy
-        self.unread: Unread = {}  # weights whose values are still in the model's files
-        self.layout = lay_out(model, anatomy)
+    def __init__(self, model: PreTrainedModel, structure: ModelStructure, router_loss: float | None = None) -> None:
+        self.model, self.structure = model, structure
+        self.lazy_weights: LazyWeights = {}  # weights whose values are still in the model's files
+        self.layout = lay_out(model, structure)
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
-        self.routing = Routing(model, router_loss)
-        self.blocks = Blocks(block_modules(model, anatomy.blocks) if anatomy.splits else [], anatomy.tuple_length)
+        self.routing = RouterAuxLoss(model, router_loss)
+        self.blocks = Blocks(
+            block_modules(model, structure.blocks) if structure.layerwise else [], structure.tuple_length
+        )
         self._token_table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._is_causal = anatomy.is_causal
-        self._takes_ready_masks = anatomy.takes_ready_masks and takes_ready_masks(model)
-        if isinstance(self._token_table, nn.Embedding) and anatomy.splits:
+        self._is_causal = structure.is_causal
+        self._takes_ready_masks = structure.takes_ready_masks and takes_ready_masks(model)
+        if isinstance(self._token_table, nn.Embedding) and structure.layerwise:
             # Only the rows that were read: no second table, and frequent tokens are not summed in bf16.
             self._token_table.sparse = True
 
     def read(self, name: str) -> None:
-        if name in self.unread:
-            self.weights[name].data = self.unread.pop(name)()
+        if name in self.lazy_weights:
+            self.weights[name].data = self.lazy_weights.pop(name)()
 
     def place(self, device: torch.device, attention: Attention, fp8: bool) -> None:
         """Moves the buffers, such as rotary tables. The weights are the engine's to place."""
@@ -93,16 +95,18 @@ class Stack:
                 setattr(module, name, buffer.to(device))
         use_attention(self.model, attention)
         if fp8:
-            use_fp8(block_modules(self.model, self.anatomy.blocks), emulate=device.type == "cpu")
+            use_fp8(block_modules(self.model, self.structure.blocks), emulate=device.type == "cpu")
 
-    def enter(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
+    def embed(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
         """The first stage: its hidden states, and the logits of any routers in it."""
-        inputs = {"input_ids": micro.ids} | ({} if micro.positions is None else {"position_ids": micro.positions})
+        inputs = {"input_ids": micro.input_ids} | (
+            {} if micro.position_ids is None else {"position_ids": micro.position_ids}
+        )
         if self.blocks.modules:
-            hidden, micro.block_arguments[:] = self.blocks.approach(lambda: self._call_model(**inputs))
+            hidden, micro.block_arguments[:] = self.blocks.capture_layer_inputs(lambda: self._call_model(**inputs))
             return hidden, []
         if not self._is_causal:  # No narrow copy could be asked, and this is the first time that the weights are here.
-            refuse_looking_ahead(self.model, f"This {self.model.config.model_type} model")
+            check_causal(self.model, f"This {self.model.config.model_type} model")
             self._is_causal = True
         seen: list[Tensor] = []
 
@@ -137,8 +141,8 @@ class Stack:
         # A ready-made mask spares transformers a check that would wait for the device.
         mask = hidden.new_zeros((1, 1, 1, 1)) if self._takes_ready_masks else None
         with (
-            standing_in([self._token_table], lambda ids: table.new_zeros((*ids.shape, table.shape[1]))),
-            self.blocks.giving(hidden[None]),
+            patch_forward([self._token_table], lambda ids: table.new_zeros((*ids.shape, table.shape[1]))),
+            self.blocks.stub_layers(hidden[None]),
         ):
             return self._call_model(input_ids=token, attention_mask=mask).logits.flatten(0, -2)
 
@@ -146,12 +150,12 @@ class Stack:
         """The training loss of these tokens, summed."""
         return summed(self.logits(hidden), targets)
 
-    def side_loss(self, side_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
+    def aux_loss(self, aux_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
         """Means over one micro-batch, from what all its stages returned beside their hidden states.
 
         "loss" joins the training loss; any others are only reported.
         """
-        return {"loss": self.routing.loss(side_outputs, micro.real)}
+        return {"loss": self.routing.loss(aux_outputs, micro.attention_mask)}
 
     def _call_model(self, **inputs: Tensor | None) -> Any:
         # With a cache, transformers would not look for document boundaries in the positions.

@@ -19,7 +19,7 @@ class Blocks:
     modules: list[nn.Module]
     tuple_length: int  # of a block's result; 0 where it is a bare tensor
 
-    def approach(self, forward: Callable[[], object]) -> tuple[Tensor, list[Arguments]]:
+    def capture_layer_inputs(self, forward: Callable[[], object]) -> tuple[Tensor, list[Arguments]]:
         """Runs what comes before the blocks. Returns the first one's input, and each one's other arguments."""
         seen: list[Tensor] = []
         arguments: list[Arguments] = []
@@ -31,20 +31,20 @@ class Blocks:
                 raise _LastBlockReached
             return self._as_result(hidden_states)
 
-        with standing_in(self.modules, record), suppress(_LastBlockReached):
+        with patch_forward(self.modules, record), suppress(_LastBlockReached):
             forward()
         return seen[0], arguments
 
-    def giving(self, hidden: Tensor) -> AbstractContextManager[None]:
+    def stub_layers(self, hidden: Tensor) -> AbstractContextManager[None]:
         """Within this, a forward applies what comes after the blocks to `hidden`."""
-        return standing_in(self.modules, lambda *_, **__: self._as_result(hidden))
+        return patch_forward(self.modules, lambda *_, **__: self._as_result(hidden))
 
     def _as_result(self, hidden: Tensor) -> object:
         return (hidden, *[None] * (self.tuple_length - 1)) if self.tuple_length else hidden
 
 
 @contextmanager
-def standing_in(modules: Sequence[nn.Module], forward: Callable[..., object]) -> Iterator[None]:
+def patch_forward(modules: Sequence[nn.Module], forward: Callable[..., object]) -> Iterator[None]:
     own = [vars(module).get("forward") for module in modules]
     try:
         for module in modules:

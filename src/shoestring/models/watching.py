@@ -34,7 +34,7 @@ class _Watcher(TorchFunctionMode):
 
 
 @contextmanager
-def watching_attention(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
+def capture_attention(model: PreTrainedModel, blocks: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Tensor]]:
     """Collects (heads, queries, keys) for the first row that passes each of these blocks, if it has attention."""
     watcher = _Watcher()
     with ExitStack() as undo:

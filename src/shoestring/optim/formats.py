@@ -40,12 +40,12 @@ def draw_noise(shape: Sequence[int], seed: int, device: torch.device) -> tuple[T
     return bits[group:, None], bits[:group].clone()
 
 
-def round_to_bf16(value: Tensor, noise: Tensor) -> Tensor:
+def stochastic_round_bf16(value: Tensor, noise: Tensor) -> Tensor:
     """fp32 values that bf16 holds exactly. Uses bits 0 to 15 of the noise."""
     return ((value.view(torch.int32) + (noise & 0xFFFF)) & -0x10000).view(torch.float32)
 
 
-def encode_mean(mean: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_exp_avg(mean: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """A code from -127 to 127, the square root of the share of the group's largest value, and that value."""
     magnitude = mean.abs()
     top = magnitude.amax(-1, keepdim=True).clamp_min(_TINY)
@@ -53,18 +53,18 @@ def encode_mean(mean: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     return code.copysign(mean), top
 
 
-def decode_mean(code: Tensor, top: Tensor) -> Tensor:
+def dequantize_exp_avg(code: Tensor, top: Tensor) -> Tensor:
     code = code.float()
     return code * code.abs() * (top / 127**2)
 
 
-def encode_square(square: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_exp_avg_sq(square: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """A fourth root, from 1 to 255. It is never 0, because the update divides by it."""
     top = square.amax(-1, keepdim=True).clamp_min(_TINY)
     return ((square / top).sqrt().sqrt() * 255 + _dither(noise, 24, 7)).floor().clamp(1, 255), top
 
 
-def decode_square(code: Tensor, top: Tensor) -> Tensor:
+def dequantize_exp_avg_sq(code: Tensor, top: Tensor) -> Tensor:
     return (code.float() / 255).square().square() * top
 
 

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from shoestring.config.sections import Freezing
+from shoestring.config.sections import FreezeConfig
 from shoestring.errors import UserError
 from shoestring.optim.formats import derive_seed
 
@@ -16,8 +16,8 @@ _SMALLEST_FROZEN_MATRIX = 32768  # values
 
 
 @dataclass(frozen=True)
-class Freezer:
-    settings: Freezing
+class FreezeSchedule:
+    settings: FreezeConfig
     units: Sequence[Mapping[str, Sequence[int]]]  # the shapes in the embedding, each block and the head
     fixed: frozenset[str]  # by the model itself
     seed: int

@@ -8,18 +8,18 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from shoestring.config.sections import Learning, Precision
+from shoestring.config.sections import OptimizerConfig, Precision
 from shoestring.optim import formats
 
 CPU_SLICE_VALUES = 250_000  # in fp32 just under a MiB, which stays in the cache and in the heap
 _MOMENT_FORMATS = {
-    "mean": (torch.int8, formats.encode_mean, formats.decode_mean),
-    "square": (torch.uint8, formats.encode_square, formats.decode_square),
+    "mean": (torch.int8, formats.quantize_exp_avg, formats.dequantize_exp_avg),
+    "square": (torch.uint8, formats.quantize_exp_avg_sq, formats.dequantize_exp_avg_sq),
 }
 
 
 @dataclass(frozen=True)
-class Rule:
+class UpdateRule:
     optimizer: Literal["adamw", "sgd"]
     beta1: float  # SGD's momentum
     beta2: float
@@ -31,7 +31,7 @@ class Rule:
     label_smoothing: float
 
     @classmethod
-    def of(cls, learning: Learning) -> Self:
+    def of(cls, learning: OptimizerConfig) -> Self:
         return cls(
             learning.optimizer,
             learning.beta1 if learning.optimizer == "adamw" else learning.momentum,
@@ -50,7 +50,7 @@ class Rule:
 
 
 def state_shapes(
-    rule: Rule, shape: Sequence[int], precision: Precision
+    rule: UpdateRule, shape: Sequence[int], precision: Precision
 ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The optimizer's tensors for one weight. All start at zero."""
     if precision == "exact" or not formats.has_byte_moments(shape):
@@ -60,7 +60,7 @@ def state_shapes(
     return codes | {f"{name}_top": (scales, torch.float32) for name in rule.moments}
 
 
-def state_bytes(rule: Rule, shape: Sequence[int], precision: Precision) -> int:
+def state_bytes(rule: UpdateRule, shape: Sequence[int], precision: Precision) -> int:
     return sum(math.prod(shape) * dtype.itemsize for shape, dtype in state_shapes(rule, shape, precision).values())
 
 
@@ -85,7 +85,7 @@ def step_numbers(lr: float, limit: float, loss_scale: float, idle: bool, device:
     return torch.tensor([lr, limit or math.inf, loss_scale, idle], device=device)
 
 
-def coefficients(rule: Rule, numbers: Tensor, squared: Tensor, counters: Sequence[Tensor]) -> Tensor:
+def coefficients(rule: UpdateRule, numbers: Tensor, squared: Tensor, counters: Sequence[Tensor]) -> Tensor:
     """A row of scalars for each weight of a unit, which is clipped by the `squared` norm. Counts the update.
 
     Where the gradient is not finite they make the update the identity, so that the host never waits to be told.
@@ -99,7 +99,7 @@ def coefficients(rule: Rule, numbers: Tensor, squared: Tensor, counters: Sequenc
     return torch.stack(torch.broadcast_tensors(*scalars), dim=1)
 
 
-class Operands(NamedTuple):
+class UpdateArgs(NamedTuple):
     """One weight's part in an update. Tensors are tables of (groups, values); the gradient may have any shape."""
 
     weight: Tensor
@@ -109,8 +109,8 @@ class Operands(NamedTuple):
     noise: tuple[Tensor, Tensor] | None = None  # for the compact precision
     shift: Tensor | None = None  # from other replicas; it shares the update's one rounding
 
-    def each_table(self, change: Callable[[Tensor], Tensor]) -> "Operands":
-        return Operands(
+    def each_table(self, change: Callable[[Tensor], Tensor]) -> "UpdateArgs":
+        return UpdateArgs(
             change(self.weight),
             change(self.gradient.view_as(self.weight)),
             {name: change(table) for name, table in self.state.items()},
@@ -120,7 +120,7 @@ class Operands(NamedTuple):
         )
 
 
-def update(rule: Rule, scalars: Tensor, operands: Operands) -> None:
+def update(rule: UpdateRule, scalars: Tensor, operands: UpdateArgs) -> None:
     """Changes the weight and its state in place."""
     weight, gradient, state, decay, noise, shift = operands
     live, gradient_scale, lr, mean_correction, square_correction = scalars.unbind()
@@ -140,7 +140,9 @@ def update(rule: Rule, scalars: Tensor, operands: Operands) -> None:
                 moments["mean"] = moments["mean"] * (1 - live * (1 - rule.beta1)) + change
                 change = change + moments["mean"] * rule.beta1 if rule.nesterov else moments["mean"]
             value = value - change * lr
-    weight.copy_(formats.round_to_bf16(value, bits) if bits is not None and weight.dtype == torch.bfloat16 else value)
+    weight.copy_(
+        formats.stochastic_round_bf16(value, bits) if bits is not None and weight.dtype == torch.bfloat16 else value
+    )
     for name, moment in moments.items():
         if bits is not None and f"{name}_top" in state:
             moment, top = _MOMENT_FORMATS[name][1](moment, bits)

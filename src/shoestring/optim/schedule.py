@@ -2,10 +2,10 @@
 
 import math
 
-from shoestring.config.sections import Learning
+from shoestring.config.sections import OptimizerConfig
 
 
-def learning_rate(learning: Learning, steps_done: int) -> float:
+def learning_rate(learning: OptimizerConfig, steps_done: int) -> float:
     assert learning.lr is not None and learning.steps is not None and learning.warmup is not None, "not settled"
     if steps_done < learning.warmup:
         if learning.warmup_shape == "log":  # as DeepSpeed's

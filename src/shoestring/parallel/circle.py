@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from shoestring.parallel import network
-from shoestring.parallel.seat import PATIENCE
+from shoestring.parallel.seat import COLLECTIVE_TIMEOUT
 from shoestring.terminal import note
 
-_POLL_SECONDS = 0.25
+_HEARTBEAT_SECONDS = 0.25
 _NOTED_WAIT_SECONDS = 30.0
 _FAREWELL_SECONDS = 5.0
 
@@ -35,7 +35,7 @@ class News:
 
 class Circle:
     def __init__(self) -> None:
-        self._store, self._rank, self._size = next(dist.rendezvous("env://", timeout=PATIENCE))
+        self._store, self._rank, self._size = next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))
         prefix = f"shoestring/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         call = self._store.add(f"{prefix}/calls/{self._rank}", 1)  # a script may train more than once
         self.prefix = f"{prefix}/{call}"
@@ -60,7 +60,7 @@ class Circle:
                 if waited_seconds > _NOTED_WAIT_SECONDS and not noted:
                     note(f"Only {present} of {self._size} workers are here. Look for an error on the other machines.")
                     noted = True
-                time.sleep(_POLL_SECONDS)
+                time.sleep(_HEARTBEAT_SECONDS)
             return True
         return False
 
@@ -80,7 +80,7 @@ class Circle:
         store, beats, is_last = self._store, 0, False
         try:
             while not is_last:
-                is_last = ending.wait(_POLL_SECONDS)
+                is_last = ending.wait(_HEARTBEAT_SECONDS)
                 if news.stop_signal:
                     store.set(f"{meeting}/stop", str(news.stop_signal))
                 if store.add(f"{meeting}/deaths", int(news.died)):

@@ -23,7 +23,7 @@ _MOST_DIMENSIONS = 8
 @dataclass
 class Group:
     ranks: tuple[int, ...] = (0,)
-    index: int = 0  # this worker's place in it
+    rank: int = 0  # this worker's place in it
     handle: Any = None
     sent_bytes: int = 0
     _sending: deque[tuple[Any, Tensor]] = field(default_factory=deque)
@@ -32,32 +32,32 @@ class Group:
         return len(self.ranks)
 
     @record_function("communication")
-    def sum(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """In place. Every member gets the same bits."""
         if len(self) > 1:
             self.sent_bytes += 2 * tensor.nbytes * (len(self) - 1) // len(self)
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
-    def largest(self, numbers: Sequence[int]) -> list[int]:
-        return self.gather(torch.tensor(numbers, dtype=torch.int32)).amax(0).tolist()
+    def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
+        return self.all_gather(torch.tensor(numbers, dtype=torch.int32)).amax(0).tolist()
 
-    def start_gather(self, whole: Tensor, piece: Tensor) -> Any:
+    def all_gather_async(self, whole: Tensor, piece: Tensor) -> Any:
         self.sent_bytes += piece.nbytes * (len(self) - 1)
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
         return all_gather(whole.view(-1), piece.reshape(-1), group=self.handle, async_op=True)
 
     @record_function("communication")
-    def gather(self, piece: Tensor) -> Tensor:
+    def all_gather(self, piece: Tensor) -> Tensor:
         """Every member's piece, stacked."""
         if len(self) == 1:
             return piece[None]
         whole = piece.new_empty((len(self), *piece.shape))
-        self.start_gather(whole, piece).wait()
+        self.all_gather_async(whole, piece).wait()
         return whole
 
     @record_function("communication")
-    def deal(self, parts: Tensor) -> Tensor:
+    def all_to_all(self, parts: Tensor) -> Tensor:
         """Sends row i to member i, and returns the rows that came, in the members' order."""
         self.sent_bytes += parts.nbytes * (len(self) - 1) // len(self)
         received = torch.empty_like(parts)
@@ -70,13 +70,13 @@ class Group:
             dist.broadcast(tensor, self.ranks[0], group=self.handle)
         return tensor
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every member's value. They travel as JSON, never as a pickle."""
         if len(self) == 1:
             return [value]
         text = json.dumps(value).encode()
-        longest = int(self.gather(torch.tensor([len(text)])).max())
-        texts = self.gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
+        longest = int(self.all_gather(torch.tensor([len(text)])).max())
+        texts = self.all_gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
         return [json.loads(row.numpy().tobytes()) for row in texts]
 
     def send(self, tensor: Tensor, member: int) -> None:
@@ -103,32 +103,30 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Crew:
+class ProcessGroups:
     """Worker `rank` holds stage `rank % stages` of replica `rank // stages`."""
 
-    everyone: Group = field(default_factory=Group)
+    world: Group = field(default_factory=Group)
     local_rank: int = 0
     local_size: int = 1  # workers on this machine
-    peers: Group = field(default_factory=Group)  # this stage in every replica
-    background: Group = field(default_factory=Group)  # the same workers, for messages that overlap the compute
+    dp: Group = field(default_factory=Group)  # this stage in every replica
+    dp_async: Group = field(default_factory=Group)  # the same workers, for messages that overlap the compute
     # This replica's stages. Each direction has its own group, so that a send never holds up a receive.
-    forward: Group = field(default_factory=Group)
-    backward: Group = field(default_factory=Group)
+    pp_fwd: Group = field(default_factory=Group)
+    pp_bwd: Group = field(default_factory=Group)
     patience: timedelta | None = None
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The first worker alone prints and writes the run folder."""
-        return self.everyone.index == 0
+        return self.world.rank == 0
 
     @property
     def sent_bytes(self) -> int:
-        return sum(
-            getattr(self, name).sent_bytes for name in ("everyone", "peers", "background", "forward", "backward")
-        )
+        return sum(getattr(self, name).sent_bytes for name in ("world", "dp", "dp_async", "pp_fwd", "pp_bwd"))
 
-    def arranged(self, stages: int) -> "Crew":
-        size, rank = len(self.everyone), self.everyone.index
+    def build_groups(self, stages: int) -> "ProcessGroups":
+        size, rank = len(self.world), self.world.rank
 
         def own_group(members: list[range]) -> Group:
             ranks = next(tuple(each) for each in members if rank in each)
@@ -143,34 +141,34 @@ class Crew:
         along = [range(first, first + stages) for first in range(0, size, stages)]
         return replace(
             self,
-            peers=own_group(across),
-            background=own_group(across),
-            forward=own_group(along),
-            backward=own_group(along),
+            dp=own_group(across),
+            dp_async=own_group(across),
+            pp_fwd=own_group(along),
+            pp_bwd=own_group(along),
         )
 
     def connect_pipeline(self, device: torch.device) -> None:
         """NCCL connects two workers at their first message, and may then wait for others that are still under way."""
-        for line in (self.forward, self.backward):
+        for line in (self.pp_fwd, self.pp_bwd):
             for sender, receiver in combinations(range(len(line)), 2):
-                if line.index == sender:
+                if line.rank == sender:
                     line.send(torch.zeros(1, device=device), receiver)
                     line.flush()
-                elif line.index == receiver:
+                elif line.rank == receiver:
                     line.receive(sender, device)
 
-    def from_leader(self, value: Any) -> Any:
-        return self.everyone.share(value if self.leads else None)[0]
+    def broadcast_object(self, value: Any) -> Any:
+        return self.world.all_gather_object(value if self.is_main else None)[0]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """A mistake that any worker finds in here is raised on all, so that none waits for it or tries again."""
         failure = None
         try:
             yield
         except ShoestringError as error:
             failure = error
-        for rank, found in enumerate(self.everyone.share(failure and (str(failure), failure.exit_status))):
+        for rank, found in enumerate(self.world.all_gather_object(failure and (str(failure), failure.exit_status))):
             if found and failure:
                 raise failure
             if found:

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoestring.config.sections import Syncing
+from shoestring.config.sections import SyncConfig
 from shoestring.parallel.codec import Codec
 from shoestring.parallel.crew import Group
 
@@ -24,13 +24,13 @@ _PRESETS = {"cocktail": (10, 0.2, 4, 1.0), "trickle": (14, 1.0, 1, 1.4)}
 
 
 @dataclass(frozen=True)
-class Method:
+class SyncMethod:
     stride: int
     codec: Codec
     gain: float
 
     @classmethod
-    def of(cls, syncing: Syncing) -> Self | None:
+    def of(cls, syncing: SyncConfig) -> Self | None:
         if syncing.sync not in _PRESETS:
             return None
         stride, top_share, bits, gain = _PRESETS[syncing.sync]
@@ -38,7 +38,7 @@ class Method:
         return cls(syncing.sync_stride or stride, codec, syncing.sync_gain or gain)
 
 
-class _Ledger:
+class ErrorFeedbackState:
     """One weight's part in the exchange. Row p of `shared` and `residual` is the slice that starts at value p."""
 
     def __init__(self, values: int, stride: int, workers: int) -> None:
@@ -54,10 +54,10 @@ class _Ledger:
             self.round = None
 
 
-class Exchange:
-    def __init__(self, method: Method, group: Group, sizes: Mapping[str, int]) -> None:
+class CompressedSync:
+    def __init__(self, method: SyncMethod, group: Group, sizes: Mapping[str, int]) -> None:
         self._method, self._group = method, group
-        self._ledgers = {name: _Ledger(values, method.stride, len(group)) for name, values in sizes.items()}
+        self._ledgers = {name: ErrorFeedbackState(values, method.stride, len(group)) for name, values in sizes.items()}
         self._thread = ThreadPoolExecutor(1)  # one, so that rounds run in the same order on every worker
 
     def begin(self, weight_named: Callable[[str], Tensor]) -> None:
@@ -77,7 +77,7 @@ class Exchange:
         for name in slices:
             self._ledgers[name].round = round
 
-    def take_shift(self, name: str, like: Tensor) -> Tensor | None:
+    def take_pending_delta(self, name: str, like: Tensor) -> Tensor | None:
         """The agreed change, less this replica's own part of it, for the weight's next update to add."""
         ledger = self._ledgers[name]
         ledger.land()
@@ -110,12 +110,12 @@ class Exchange:
             requests.append(codec.encode(moved.view(workers, length)))
             ledger.shift.copy_(codec.decode(requests[-1], length).view(-1).neg())
         replies = []
-        received = self._group.deal(torch.cat(requests, dim=1)).split(widths, dim=1)
+        received = self._group.all_to_all(torch.cat(requests, dim=1)).split(widths, dim=1)
         for ledger, message, length in zip(ledgers, received, lengths, strict=True):
             mean = codec.decode(message, length).mean(0) + ledger.residual[phase]
             replies.append(codec.encode(mean[None]))
             ledger.residual[phase] = mean - codec.decode(replies[-1], length)[0]
-        agreed = self._group.gather(torch.cat(replies, dim=1)[0]).split(widths, dim=1)
+        agreed = self._group.all_gather(torch.cat(replies, dim=1)[0]).split(widths, dim=1)
         for ledger, message, length in zip(ledgers, agreed, lengths, strict=True):
             change = codec.decode(message, length).view(-1) * self._method.gain
             ledger.shared[phase] += change

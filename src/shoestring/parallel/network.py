@@ -10,7 +10,7 @@ from shoestring.errors import UserError
 _ANY_PORT = 9
 
 
-def refuse_unknown(interface: str | None) -> None:
+def check_interface(interface: str | None) -> None:
     if interface and interface not in psutil.net_if_addrs():
         raise UserError(f"This machine has no interface {interface}. It has {', '.join(psutil.net_if_addrs())}.")
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from shoestring.errors import ShoestringError
-from shoestring.parallel.crew import Crew, Group
+from shoestring.parallel.crew import Group, ProcessGroups
 
-PATIENCE = timedelta(hours=2)  # a worker may wait this long while another prepares data or saves
+COLLECTIVE_TIMEOUT = timedelta(hours=2)  # a worker may wait this long while another prepares data or saves
 _TRIAL_SECONDS_A_WORKER = 30.0  # the trial includes NCCL's start, which takes longer on more GPUs
 _LONGEST_TRIAL_SECONDS = 240.0
 _TRIAL_VALUES = 2**18
@@ -23,7 +23,7 @@ def under_torchrun() -> bool:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """It holds for one attempt."""
 
     rank: int
@@ -40,17 +40,19 @@ class Seat:
         rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         return [cls(rank, size, local_rank, local_size, meeting)]
 
-    def join(self, on_gpu: bool) -> Crew:
+    def join(self, on_gpu: bool) -> ProcessGroups:
         if under_torchrun():
             address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store: dist.Store = dist.PrefixStore(self.meeting, dist.TCPStore(*address, timeout=PATIENCE))
+            store: dist.Store = dist.PrefixStore(self.meeting, dist.TCPStore(*address, timeout=COLLECTIVE_TIMEOUT))
         else:
             store = dist.FileStore(self.meeting, self.size)
         if on_gpu:
             torch.cuda.set_device(self.local_rank)
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         try:
-            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=PATIENCE)
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=COLLECTIVE_TIMEOUT
+            )
         except RuntimeError as error:
             if self.size == self.local_size or "connectFullMesh" not in str(error):
                 raise
@@ -58,10 +60,12 @@ class Seat:
                 f"Worker {self.rank} cannot connect to the others from {os.environ.get('GLOO_SOCKET_IFNAME')}. Let the "
                 "machines reach each other on every port, and name the interface between them with --interface."
             ) from error
-        return Crew(Group(tuple(range(self.size)), self.rank), self.local_rank, self.local_size, patience=PATIENCE)
+        return ProcessGroups(
+            Group(tuple(range(self.size)), self.rank), self.local_rank, self.local_size, patience=COLLECTIVE_TIMEOUT
+        )
 
 
-def can_exchange(everyone: Group, device: torch.device) -> bool:
+def can_exchange(world: Group, device: torch.device) -> bool:
     """Tries one small sum over all the workers' devices. Every worker calls this, and gets the same answer.
 
     Some boards claim that their GPUs can reach each other's memory, and then NCCL hangs or delivers wrong values.
@@ -72,13 +76,13 @@ def can_exchange(everyone: Group, device: torch.device) -> bool:
     def trial() -> None:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        own = torch.full((_TRIAL_VALUES,), everyone.index + 1.0, device=device)
-        expected = sum(range(1, len(everyone) + 1))
-        if (everyone.sum(own) == expected).all():
+        own = torch.full((_TRIAL_VALUES,), world.rank + 1.0, device=device)
+        expected = sum(range(1, len(world) + 1))
+        if (world.all_reduce(own) == expected).all():
             succeeded.set()
 
-    everyone.share(None)  # this goes over gloo, and starts every worker's clock at the same time
+    world.all_gather_object(None)  # this goes over gloo, and starts every worker's clock at the same time
     thread = threading.Thread(target=trial, daemon=True)
     thread.start()
-    thread.join(min(_TRIAL_SECONDS_A_WORKER * len(everyone), _LONGEST_TRIAL_SECONDS))
-    return all(everyone.share(succeeded.is_set()))
+    thread.join(min(_TRIAL_SECONDS_A_WORKER * len(world), _LONGEST_TRIAL_SECONDS))
+    return all(world.all_gather_object(succeeded.is_set()))

@@ -19,11 +19,11 @@ from typing import Any
 
 import torch
 
-from shoestring.config.sections import Workers
+from shoestring.config.sections import ParallelConfig
 from shoestring.errors import ShoestringError
 from shoestring.parallel import network
 from shoestring.parallel.circle import Circle, News
-from shoestring.parallel.seat import PATIENCE, Seat, under_torchrun
+from shoestring.parallel.seat import COLLECTIVE_TIMEOUT, RankInfo, under_torchrun
 from shoestring.terminal import note
 
 SAVING_GRACE_SECONDS = 30 * 60  # for a stop that outlasts its launcher
@@ -36,15 +36,17 @@ _LOST_PEER = re.compile("Connection (closed|reset) by peer.*$")  # gloo's words,
 _ADVICE = "Any checkpoint so far is whole: continue with shoestring resume."
 
 
-def supervise(module: str, job: Mapping[str, Any], local_size: int, settings: Workers, signals: list[int]) -> Any:
+def supervise(
+    module: str, job: Mapping[str, Any], local_size: int, settings: ParallelConfig, signals: list[int]
+) -> Any:
     """Runs `python -m module` for each worker, and returns the first one's result.
 
     A worker reads its job from stdin, and leaves its outcome in the file that the job names: a result, a mistake, a
     crash, or word that the GPUs cannot exchange data.
     """
-    network.refuse_unknown(settings.interface)
+    network.check_interface(settings.interface)
     circle = Circle() if under_torchrun() else None
-    if circle and not circle.all_present(circle.prefix, PATIENCE.total_seconds(), signals):
+    if circle and not circle.all_present(circle.prefix, COLLECTIVE_TIMEOUT.total_seconds(), signals):
         raise ShoestringError("Stopped before all workers had started.")
     environment, remedy, restarts = _environment(settings.interface, local_size, circle), None, 0
     with tempfile.TemporaryDirectory() as scratch:
@@ -52,7 +54,7 @@ def supervise(module: str, job: Mapping[str, Any], local_size: int, settings: Wo
         while True:
             attempt += 1
             meeting, news = f"{circle.prefix if circle else scratch}/{attempt}", News()
-            seats = Seat.for_this_process(local_size, meeting)
+            seats = RankInfo.for_this_process(local_size, meeting)
             files = [Path(scratch, f"{attempt}-{seat.rank}.json") for seat in seats]
             again = restarts > 0 or int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
             jobs = [
@@ -169,7 +171,7 @@ def _raise_unless_a_restart_may_help(outcomes: list[dict[str, Any]], news: News)
         )
 
 
-def _cause(seats: list[Seat], statuses: list[int | None], outcomes: list[dict[str, Any]]) -> tuple[str, str]:
+def _cause(seats: list[RankInfo], statuses: list[int | None], outcomes: list[dict[str, Any]]) -> tuple[str, str]:
     """The first failure and its traceback. The others only lost their connection to it."""
     crashes = []
     for seat, status, outcome in zip(seats, statuses, outcomes, strict=True):

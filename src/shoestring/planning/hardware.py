@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from shoestring.atomic import nearest_existing
-from shoestring.config.sections import Placement
+from shoestring.config.sections import MemoryConfig
 from shoestring.device import (
     ASSUMED_GPU,
     Backend,
@@ -43,7 +43,9 @@ class Hardware(Backend):
     present: bool = True  # false for a GPU that is only being planned for
 
 
-def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1, out: str | None = None) -> Hardware:
+def detect(
+    placement: MemoryConfig, hypothetical: bool = False, local_size: int = 1, out: str | None = None
+) -> Hardware:
     """With `hypothetical`, budgets are taken at their word, even for a GPU that is not here.
 
     `local_size` is the number of this run's workers that are running on this machine, with the caller.
@@ -73,7 +75,7 @@ def detect(placement: Placement, hypothetical: bool = False, local_size: int = 1
     )
 
 
-def _find_backend(placement: Placement, may_assume_gpu: bool) -> Backend:
+def _find_backend(placement: MemoryConfig, may_assume_gpu: bool) -> Backend:
     if placement.device != "cpu":
         if torch.cuda.is_available():
             prefer_expandable_segments()

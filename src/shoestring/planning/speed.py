@@ -51,12 +51,12 @@ def measured_speed(hardware: Hardware, compute: Compute) -> Speed:
     return replace(speed, bus_bytes_per_second=_TWO_WAY_SHARE * one_way)
 
 
-def _seconds(work: Callable[[], torch.Tensor], on_gpu: bool) -> float:
+def _seconds(profile: Callable[[], torch.Tensor], on_gpu: bool) -> float:
     repeats, timings = 8 if on_gpu else 1, []  # a GPU's one call is too short beside the wait for it
     for _ in range(4):
         start = time.perf_counter()
         for _ in range(repeats):
-            result = work()
+            result = profile()
         result.view(-1)[0].item()
         timings.append((time.perf_counter() - start) / repeats)
     return min(timings)

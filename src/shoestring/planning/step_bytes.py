@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from shoestring.planning.plan import DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
-from shoestring.planning.workload import Workload
+from shoestring.planning.workload import ModelProfile
 
 _BACKWARD_GROWTH = 0.3  # of what a block has saved: the gradients of its activations, held beside them
 _ALLOCATOR_SLACK = 1.1
@@ -12,21 +12,25 @@ _UPDATE_TEMPORARIES = 16
 _CUBLAS_BYTES = 64 * 2**20
 
 
-class StepBytes:
-    def __init__(self, work: Workload, plan: Plan) -> None:
-        self._work, self._plan = work, plan
+class ActivationMemory:
+    def __init__(self, profile: ModelProfile, plan: Plan) -> None:
+        self._work, self._plan = profile, plan
         self._native = (plan.precision, plan.compute) == ("compact", "bf16")
         self._autocasts = plan.compute != "fp32" and not self._native
         self._weight_size, self._value_size = 2 if self._native else 4, DTYPES[plan.compute].itemsize
         self._micro_tokens = plan.micro_rows * plan.seq_len
-        self._micro_input = self._micro_tokens * work.width * self._weight_size
-        self.wave_input = self._micro_input * min(work.rows, plan.micro_rows * plan.wave_size) // plan.micro_rows
-        self._masks = plan.wave_size * self._micro_tokens * plan.seq_len * self._mask_size()
+        self._micro_input = self._micro_tokens * profile.width * self._weight_size
+        self.group_input = (
+            self._micro_input * min(profile.rows, plan.micro_rows * plan.microbatches_per_group) // plan.micro_rows
+        )
+        self._masks = plan.microbatches_per_group * self._micro_tokens * plan.seq_len * self._mask_size()
         # The memory of such blocks follows from their shapes. That of any others was measured on a narrow copy.
-        self._is_fused = plan.compiles_blocks and plan.device == "cuda" and self._native and not work.anatomy.bridge
-        self._is_fused &= work.heads > 0
+        self._is_fused = (
+            plan.compiles_blocks and plan.device == "cuda" and self._native and not profile.structure.bridge
+        )
+        self._is_fused &= profile.heads > 0
         # A hybrid's blocks differ. The mean counts for all that are kept, and the largest for the one that is running.
-        kinds = Counter(zip(work.block_widths, work.block_scans, strict=True))
+        kinds = Counter(zip(profile.block_widths, profile.block_scans, strict=True))
         saved = {kind: self._saved_by_a_block(*kind) for kind in kinds}
         self._saved_mean = sum(saved[kind] * count for kind, count in kinds.items()) / kinds.total()
         self._saved = max(saved.values())
@@ -34,19 +38,19 @@ class StepBytes:
         widened = plan.precision == "compact" and plan.compute != "bf16"
         self._copy_size = self._weight_size * (3 if plan.sharded else widened)
         shards = plan.replicas if plan.sharded else 1
-        self._weights = [count // shards for count in work.spread_weight_bytes(plan.parked_weights)]
+        self._weights = [count // shards for count in profile.offloaded_weight_bytes(plan.offloaded_weights)]
         self._states = [
-            count // shards + 4 * unit.trained * plan.parks_gradients
-            for count, unit in zip(work.spread_state_bytes(plan.parked_states), work.units, strict=True)
+            count // shards + 4 * unit.trained * plan.offloads_gradients
+            for count, unit in zip(profile.offloaded_state_bytes(plan.offloaded_states), profile.units, strict=True)
         ]
-        self._tied = work.head_parameters - work.units[-1].parameters
+        self._tied = profile.head_parameters - profile.units[-1].parameters
         self._tied_table = self._tied * STORED_DTYPES[plan.precision].itemsize * bool(self._weights[0])
-        self._accumulates = work.rows > plan.micro_rows
+        self._accumulates = profile.rows > plan.micro_rows
         self._holds_gradients = (
-            work.rows > plan.micro_rows * plan.wave_size
-            or (work.rule is not None and work.rule.clip_by == "model" and not plan.parks_gradients)
-            or not plan.splits
-            or work.team.stages > 1
+            profile.rows > plan.micro_rows * plan.microbatches_per_group
+            or (profile.rule is not None and profile.rule.clip_by == "model" and not plan.offloads_gradients)
+            or not plan.layerwise
+            or profile.parallel_dims.stages > 1
         )
 
     def peak_bytes(self) -> int:
@@ -59,22 +63,22 @@ class StepBytes:
     def _evaluating(self) -> float:
         parameters = [unit.parameters for unit in self._work.units]
         block = self._saved + 2 * max(parameters) * self._copy_size
-        whole = sum(parameters) * self._copy_size * (not self._plan.splits)
+        whole = sum(parameters) * self._copy_size * (not self._plan.layerwise)
         return (
             max(self._logits() + self._head_weights(), block)
             + sum(sorted(self._weights)[-3:])
-            + 3 * self.wave_input
+            + 3 * self.group_input
             + self._masks
             + whole
         )
 
     def _at_head(self) -> float:
-        work, chunked = self._work, self._accumulates or self._plan.head_tokens < self._micro_tokens
+        profile, chunked = self._work, self._accumulates or self._plan.head_tokens < self._micro_tokens
         window = sum(self._weights[-2:]) + self._states[-1]
-        fresh, summed = self._gradients(work.head_parameters, chunked)
+        fresh, summed = self._gradients(profile.head_parameters, chunked)
         # The logits are gone when the weight's gradient is made, and the first two of those meet to be summed.
         passing = max(self._logits(), self._logits() / 2 + fresh, 2 * fresh * chunked)
-        return self._tape(work.blocks) + self._head_weights() + passing + summed + 3 * self._micro_input + window
+        return self._tape(profile.blocks) + self._head_weights() + passing + summed + 3 * self._micro_input + window
 
     def _at_block(self, depth: int) -> float:
         unit = self._work.units[depth]
@@ -97,14 +101,14 @@ class StepBytes:
         return self._tape(0) + gradient + 3 * self._micro_input + window
 
     def _throughout(self) -> float:
-        work, plan = self._work, self._plan
-        held = 4 * sum(unit.trained for unit in work.units) * work.active_share * self._holds_gradients
-        borrows = plan.stage_starts != (0,) and not work.units[0].parameters
-        whole_size = (self._weight_size * self._accumulates + min(self._copy_size, 4)) * (not plan.splits)
+        profile, plan = self._work, self._plan
+        held = 4 * sum(unit.trained for unit in profile.units) * profile.active_share * self._holds_gradients
+        borrows = plan.stage_starts != (0,) and not profile.units[0].parameters
+        whole_size = (self._weight_size * self._accumulates + min(self._copy_size, 4)) * (not plan.layerwise)
         return (
             held
             + self._tied * 2 * (self._weight_size + 4) * borrows
-            + sum(unit.parameters for unit in work.units) * whole_size
+            + sum(unit.parameters for unit in profile.units) * whole_size
             + UPDATE_SLICE_VALUES[plan.device] * 4 * _UPDATE_TEMPORARIES * (not self._is_fused)
             + _CUBLAS_BYTES * (plan.device == "cuda")
         )
@@ -113,9 +117,13 @@ class StepBytes:
         """What the blocks up to `depth` hold for their backward, with the hidden states that are passing."""
         plan = self._plan
         # This block's input and the next one's are here even if they are parked.
-        inputs = max(min(2, depth), depth - plan.parked_inputs) + (1 if self._is_fused else 2)
-        kept = max(0, depth - plan.recomputed_blocks) * plan.wave_size * (self._saved_mean - self._micro_input)
-        return self._work.waves_under_way * (kept + inputs * self.wave_input + self._masks)
+        inputs = max(min(2, depth), depth - plan.offloaded_inputs) + (1 if self._is_fused else 2)
+        kept = (
+            max(0, depth - plan.recomputed_blocks)
+            * plan.microbatches_per_group
+            * (self._saved_mean - self._micro_input)
+        )
+        return self._work.groups_in_flight * (kept + inputs * self.group_input + self._masks)
 
     def _logits(self) -> int:
         """With their gradient."""
@@ -141,25 +149,25 @@ class StepBytes:
 
     def _saved_by_a_block(self, widths: float, scans: int) -> float:
         """For one micro-batch's backward."""
-        work, plan, size = self._work, self._plan, self._value_size
-        half, fp32 = work.anatomy.saved_bytes_half, work.anatomy.saved_bytes_fp32
+        profile, plan, size = self._work, self._plan, self._value_size
+        half, fp32 = profile.structure.saved_bytes_half, profile.structure.saved_bytes_fp32
         per_token = widths * (half if self._native else (2 * half + fp32) / 3 if self._autocasts else fp32)
-        per_token = work.compiled_widths[0] * size if self._is_fused else per_token
-        if (work.builds_scores and plan.attention == "own") or (work.drops_attention and plan.device == "cpu"):
-            per_token += plan.seq_len * work.heads * (4 + size * (1 + 2 * work.drops_attention))
-        if work.packed and plan.attention == "own":  # a mask for each pair of tokens
+        per_token = profile.compiled_widths[0] * size if self._is_fused else per_token
+        if (profile.builds_scores and plan.attention == "own") or (profile.drops_attention and plan.device == "cpu"):
+            per_token += plan.seq_len * profile.heads * (4 + size * (1 + 2 * profile.drops_attention))
+        if profile.packed and plan.attention == "own":  # a mask for each pair of tokens
             per_token += plan.seq_len * size
         if plan.repeats_kv:  # Keys and values are kept once for each query head.
-            per_token += 2 * work.width * size
+            per_token += 2 * profile.width * size
         if plan.attention == "documents":  # short ones are attended in fp32
-            per_token += 2 * work.width * (4 - size)
-        cast_weights = 2 * work.block_parameters_per_token / work.blocks * self._autocasts
+            per_token += 2 * profile.width * (4 - size)
+        cast_weights = 2 * profile.block_parameters_per_token / profile.blocks * self._autocasts
         return self._micro_tokens * per_token + scans * self._saved_by_a_scan() + cast_weights
 
     def _saved_by_a_scan(self) -> float:
-        anatomy, plan = self._work.anatomy, self._plan
-        if not anatomy.scan_chunk_tokens:
+        structure, plan = self._work.structure, self._plan
+        if not structure.scan_chunk_tokens:
             return 0
-        padded_tokens = math.ceil(plan.seq_len / anatomy.scan_chunk_tokens) * anatomy.scan_chunk_tokens
-        per_token = anatomy.scan_bytes_half if self._native else anatomy.scan_bytes_fp32
+        padded_tokens = math.ceil(plan.seq_len / structure.scan_chunk_tokens) * structure.scan_chunk_tokens
+        per_token = structure.scan_bytes_half if self._native else structure.scan_bytes_fp32
         return plan.micro_rows * padded_tokens * per_token

@@ -11,7 +11,7 @@ from shoestring.errors import UserError
 
 
 @dataclass(frozen=True)
-class Team:
+class ParallelDims:
     replicas: int = 1
     stages: int = 1
     sharded: bool = False
@@ -27,7 +27,7 @@ class Team:
         sharded = config.workers.shard and size > 1 and stages == 1 and config.syncing.sync == "exact"
         return cls(size // stages, stages, sharded, local_size)
 
-    def refuse_pipeline_of(self, blocks: int, splits: bool, has_router_loss: bool) -> None:
+    def check_pipeline(self, blocks: int, splits: bool, has_router_loss: bool) -> None:
         reasons = {
             "this model cannot be split into blocks": not splits,
             f"this model has only {blocks} blocks": self.stages > blocks,

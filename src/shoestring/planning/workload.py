@@ -13,18 +13,18 @@ from shoestring.config import Config
 from shoestring.config.sections import Precision
 from shoestring.models import attention
 from shoestring.models.activations import compiled_widths, hidden_width, matrix_widths, scan_layers
-from shoestring.models.build import skeleton
+from shoestring.models.build import meta_model
 from shoestring.models.deferring import is_in_a_block
-from shoestring.models.layout import Anatomy, block_modules, lay_out, token_shares
+from shoestring.models.layout import ModelStructure, block_modules, lay_out, token_shares
 from shoestring.models.load import streams
-from shoestring.models.routing import Routing
+from shoestring.models.routing import RouterAuxLoss
 from shoestring.models.shrink import chosen_experts, largest_size
-from shoestring.models.source import Source
-from shoestring.optim.freezing import Freezer
-from shoestring.optim.rule import Rule, state_bytes
-from shoestring.parallel.exchange import Method
-from shoestring.planning.plan import STORED_DTYPES, spread
-from shoestring.planning.team import Team
+from shoestring.models.source import ModelSource
+from shoestring.optim.freezing import FreezeSchedule
+from shoestring.optim.rule import UpdateRule, state_bytes
+from shoestring.parallel.exchange import SyncMethod
+from shoestring.planning.plan import STORED_DTYPES, select_offloaded
+from shoestring.planning.team import ParallelDims
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class UnitSize:
 
 
 @dataclass(frozen=True)
-class Workload:
+class ModelProfile:
     family: str
-    anatomy: Anatomy
+    structure: ModelStructure
     shapes: tuple[dict[str, torch.Size], ...]  # of each unit's weights
     parameters: int  # all that are loaded, with those of parts that text never reaches
     idle_parameters: int  # those
@@ -59,25 +59,25 @@ class Workload:
     routed: bool
     caps_logits: bool  # which keeps one more copy of them, and makes one more gradient
     precision: Precision
-    rule: Rule | None  # none when only evaluating
-    freezer: Freezer
+    rule: UpdateRule | None  # none when only evaluating
+    freeze_schedule: FreezeSchedule
     exchanges: bool  # replicas keep a shared copy of the weights
-    team: Team
+    parallel_dims: ParallelDims
     rows: int
     seq_len: int
     packed: bool
     steps: int
-    waves_under_way: int = 1  # more at the start of a pipeline
+    groups_in_flight: int = 1  # more at the start of a pipeline
 
     @classmethod
     def of(
         cls,
-        source: Source,
+        source: ModelSource,
         vocabulary: int,
-        anatomy: Anatomy,
+        structure: ModelStructure,
         config: Config,
         precision: Precision,
-        team: Team,
+        parallel_dims: ParallelDims,
         *,
         rows: int,
         seq_len: int,
@@ -85,32 +85,34 @@ class Workload:
         steps: int = 0,
     ) -> Self:
         """With no `steps`, it is only evaluated."""
-        model = skeleton(source.config, vocabulary)
+        model = meta_model(source.config, vocabulary)
         text, weights = model.config.get_text_config(), dict(model.named_parameters())
-        blocks, experts = block_modules(model, anatomy.blocks) or [model], chosen_experts(text) or 1
-        shares = list(zip(blocks, token_shares(model, anatomy.blocks) or [1], strict=True))
-        shapes = tuple({name: weights[name].shape for name in names} for names in lay_out(model, anatomy).units)
+        blocks, experts = block_modules(model, structure.blocks) or [model], chosen_experts(text) or 1
+        shares = list(zip(blocks, token_shares(model, structure.blocks) or [1], strict=True))
+        shapes = tuple(
+            {name: weights[name].shape for name in names} for names in lay_out(model, structure).param_groups
+        )
         fixed = frozenset(name for name, weight in weights.items() if not weight.requires_grad)
         parameters = sum(weight.numel() for weight in weights.values())
-        routed = Routing(model, source.settings.router_loss).weight > 0
+        routed = RouterAuxLoss(model, source.settings.router_loss).weight > 0
         width = hidden_width(model)
-        team.refuse_pipeline_of(len(blocks), anatomy.splits, routed)
+        parallel_dims.check_pipeline(len(blocks), structure.layerwise, routed)
         return cls(
             family=model.config.model_type,
-            anatomy=anatomy,
+            structure=structure,
             shapes=shapes,
             parameters=parameters,
             idle_parameters=parameters - sum(shape.numel() for unit in shapes for shape in unit.values()),
             loaded_at_once=sum(
                 w.numel() for name, w in weights.items() if not (streams(source) and is_in_a_block(name))
             ),
-            head_parameters=sum(weights[name].numel() for name in anatomy.head),
+            head_parameters=sum(weights[name].numel() for name in structure.head),
             block_parameters_per_token=sum(
                 share * weight.numel() * (min(1, experts / len(weight)) if weight.ndim == 3 and experts > 1 else 1)
                 for block, share in shares
                 for weight in block.parameters()
             ),
-            block_widths=tuple(share * matrix_widths(model, block, anatomy) for block, share in shares),
+            block_widths=tuple(share * matrix_widths(model, block, structure) for block, share in shares),
             block_scans=tuple(len(scan_layers(block)) for block in blocks),
             compiled_widths=max(compiled_widths(block, width) for block in blocks),
             width=width,
@@ -124,10 +126,10 @@ class Workload:
             routed=routed or experts > 1,
             caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
             precision=precision,
-            rule=Rule.of(config.learning) if steps else None,
-            freezer=Freezer(config.freezing, shapes, fixed, config.job.seed, anatomy.bridge),
-            exchanges=team.replicas > 1 and Method.of(config.syncing) is not None,
-            team=team,
+            rule=UpdateRule.of(config.learning) if steps else None,
+            freeze_schedule=FreezeSchedule(config.freezing, shapes, fixed, config.job.seed, structure.bridge),
+            exchanges=parallel_dims.replicas > 1 and SyncMethod.of(config.syncing) is not None,
+            parallel_dims=parallel_dims,
             rows=rows,
             seq_len=seq_len,
             packed=packed,
@@ -138,22 +140,22 @@ class Workload:
     def units(self) -> list[UnitSize]:
         sizes, rule = [], self.rule
         for unit in self.shapes:
-            trained = [shape for name, shape in unit.items() if name not in self.freezer.never_trained]
+            trained = [shape for name, shape in unit.items() if name not in self.freeze_schedule.never_trained]
             counts = [shape.numel() for shape in unit.values()]
             state = sum(state_bytes(rule, shape, self.precision) for shape in trained) if rule else 0
             sizes.append(UnitSize(sum(counts), sum(shape.numel() for shape in trained), max(counts, default=0), state))
         return sizes
 
     @cached_property
-    def spread_weight_bytes(self) -> Callable[[int], list[int]]:
+    def offloaded_weight_bytes(self) -> Callable[[int], list[int]]:
         """What each unit gives to so many units' worth of parked weights."""
         return self._spread(frozenset(), lambda shape: shape.numel() * STORED_DTYPES[self.precision].itemsize)
 
     @cached_property
-    def spread_state_bytes(self) -> Callable[[int], list[int]]:
+    def offloaded_state_bytes(self) -> Callable[[int], list[int]]:
         rule = self.rule
         return self._spread(
-            self.freezer.never_trained, lambda shape: state_bytes(rule, shape, self.precision) if rule else 0
+            self.freeze_schedule.never_trained, lambda shape: state_bytes(rule, shape, self.precision) if rule else 0
         )
 
     def _spread(self, left_out: frozenset[str], bytes_of: Callable[[torch.Size], int]) -> Callable[[int], list[int]]:
@@ -162,7 +164,7 @@ class Workload:
 
         @cache
         def by_unit(count: int) -> list[int]:
-            chosen = spread(units, count)
+            chosen = select_offloaded(units, count)
             return [sum(size for name, size in unit.items() if name in chosen) for unit in sizes]
 
         return by_unit
@@ -172,17 +174,17 @@ class Workload:
         """Of the parameters that ever train, the share that trains at a time."""
         shapes = (
             shape
-            for unit in self.freezer.units
+            for unit in self.freeze_schedule.units
             for name, shape in unit.items()
-            if name not in self.freezer.never_trained
+            if name not in self.freeze_schedule.never_trained
         )
-        return self.freezer.summary_at(0)["active_parameters"] / sum(map(math.prod, shapes))
+        return self.freeze_schedule.summary_at(0)["active_parameters"] / sum(map(math.prod, shapes))
 
     @cached_property
     def stage_starts(self) -> tuple[int, ...]:
         """Where each worker of a pipeline begins. The last takes fewer blocks, by what the head costs."""
         blocks, head = self.forward_flops_per_token
-        stages, head_blocks = self.team.stages, head / blocks * self.blocks
+        stages, head_blocks = self.parallel_dims.stages, head / blocks * self.blocks
         if stages == 1:
             return (0,)
         early = self.blocks - max(1, round((self.blocks + head_blocks) / stages - head_blocks))
@@ -190,7 +192,7 @@ class Workload:
         return (0, *(1 + total for total in accumulate(counts)))
 
     @cached_property
-    def shares(self) -> list["Workload"]:
+    def shares(self) -> list["ModelProfile"]:
         """What each worker of one replica has to do."""
         shares, last = [], len(self.shapes) - 1
         for index, (start, stop) in enumerate(pairwise([*self.stage_starts, last + 1])):
@@ -202,14 +204,14 @@ class Workload:
                 vocabulary=self.vocabulary * has_head,
                 block_parameters_per_token=self.block_parameters_per_token * max(1, len(blocks)) / self.blocks,
                 rows=self.replica_rows,
-                waves_under_way=self.team.stages - index,
+                groups_in_flight=self.parallel_dims.stages - index,
             )
             shares.append(share)
         return shares
 
     @property
     def replica_rows(self) -> int:
-        return -(-self.rows // self.team.replicas)
+        return -(-self.rows // self.parallel_dims.replicas)
 
     @property
     def weight_bytes(self) -> int:
@@ -222,7 +224,9 @@ class Workload:
     @property
     def exchange_bytes(self) -> int:
         """The shared copy and this worker's part of the residual, in fp32."""
-        return int(4 * sum(unit.trained for unit in self.units) * (1.1 + 1 / self.team.replicas)) * self.exchanges
+        return (
+            int(4 * sum(unit.trained for unit in self.units) * (1.1 + 1 / self.parallel_dims.replicas)) * self.exchanges
+        )
 
     @property
     def blocks(self) -> int:

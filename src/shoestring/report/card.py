@@ -8,7 +8,7 @@ import yaml
 from transformers import AutoModelForImageTextToText
 
 from shoestring.models.build import auto_class
-from shoestring.models.description import Description, Training
+from shoestring.models.description import Description, TrainingMetadata
 from shoestring.models.source import has_own_code
 
 _CHAT_PROMPT = (
@@ -19,7 +19,12 @@ _TEXT_PROMPT = ('inputs = tokenizer("Once upon a time", return_tensors="pt")',)
 
 
 def model_card(
-    name: str, model: Any, tokenizer: Any, dtype: torch.dtype, training: Training | None, description: Description
+    name: str,
+    model: Any,
+    tokenizer: Any,
+    dtype: torch.dtype,
+    training: TrainingMetadata | None,
+    description: Description,
 ) -> str:
     task = "image-text-to-text" if auto_class(model.config) is AutoModelForImageTextToText else "text-generation"
     header = {**description.licence, "library_name": "transformers", "pipeline_tag": task, "tags": ["shoestring"]}

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from shoestring.config.outputs import Reporting
-from shoestring.data import UNSCORED, Batch, Rows
+from shoestring.config.outputs import ReportConfig
+from shoestring.data import IGNORE_INDEX, Batch, PackedDataset
 from shoestring.engine.engine import Engine
 from shoestring.models.chunked import ChunkedForCausalLM
 from shoestring.models.layout import block_modules
-from shoestring.models.watching import watching_attention
+from shoestring.models.watching import capture_attention
 from shoestring.terminal import inert, note
 
-_COMPUTED_TOKENS, _SHOWN_TOKENS, _MOST_CHUNKS = 168, 36, 24
+_COMPUTED_MAP_TOKENS, _SHOWN_MAP_TOKENS, _MOST_CHUNKS = 168, 36, 24
 _LABEL_CHARACTERS = 18
 _MOST_COLUMNS, _MOST_UNIT_LABELS = 400, 12
 
@@ -57,19 +57,21 @@ def freezing_map(draws: Mapping[int, Sequence[float]], last_step: int) -> HeatMa
     return HeatMap("Frozen share, by step", shares, {0: "embedding", **rows, len(shares) - 1: "head"}, columns, False)
 
 
-def attention_maps(engine: Engine, tokenizer: Any, sources: Mapping[str, Rows], reporting: Reporting) -> list[HeatMap]:
+def attention_maps(
+    engine: Engine, tokenizer: Any, sources: Mapping[str, PackedDataset], reporting: ReportConfig
+) -> list[HeatMap]:
     """Over the start of the first held-out example."""
     if not (reporting.attention_layers and sources):
         return []
-    model, batch = engine.stack.model, _first_example(next(iter(sources.values())))
+    model, batch = engine.layered.model, _first_example(next(iter(sources.values())))
     chosen = [
         (f"{half}layer {layer % len(blocks)}", blocks[layer], labels)
         for half, blocks, labels in _halves(engine, tokenizer, batch.ids[0, : batch.lengths[0]].tolist())
         for layer in reporting.attention_layers
         if -len(blocks) <= layer < len(blocks)
     ]
-    with watching_attention(model, [block for _, block, _ in chosen]) as weights:
-        engine.score(batch)
+    with capture_attention(model, [block for _, block, _ in chosen]) as weights:
+        engine.eval_step(batch)
     maps = {
         title: HeatMap(title, weights[block][head, : len(labels), : len(labels)].numpy(), labels, labels)
         for name, block, labels in chosen
@@ -81,11 +83,11 @@ def attention_maps(engine: Engine, tokenizer: Any, sources: Mapping[str, Rows], 
     return list(maps.values())
 
 
-def _first_example(rows: Rows) -> Batch:
+def _first_example(rows: PackedDataset) -> Batch:
     """Alone in its row, and with one target, since the engine skips a row that has none."""
     row, places = rows.batch(0, 1), np.arange(rows.seq_len)[None]
-    length = min(row.lengths[0], (row.positions == places).sum(), _COMPUTED_TOKENS)
-    return Batch(row.ids, np.where(places == 0, 0, UNSCORED), places, np.array([length]))
+    length = min(row.lengths[0], (row.positions == places).sum(), _COMPUTED_MAP_TOKENS)
+    return Batch(row.ids, np.where(places == 0, 0, IGNORE_INDEX), places, np.array([length]))
 
 
 def _halves(engine: Engine, tokenizer: Any, ids: list[int]) -> Iterator[tuple[str, list[Any], dict[int, str]]]:
@@ -95,8 +97,8 @@ def _halves(engine: Engine, tokenizer: Any, ids: list[int]) -> Iterator[tuple[st
         text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return inert(text.replace("\n", "↵"))[:_LABEL_CHARACTERS]
 
-    model, tokens = engine.stack.model, [label([token]) for token in ids[:_SHOWN_TOKENS]]
-    blocks = block_modules(model, engine.stack.anatomy.blocks)
+    model, tokens = engine.layered.model, [label([token]) for token in ids[:_SHOWN_MAP_TOKENS]]
+    blocks = block_modules(model, engine.layered.structure.blocks)
     if not isinstance(model, ChunkedForCausalLM):
         yield "", blocks, dict(enumerate(tokens))
         return
@@ -104,4 +106,4 @@ def _halves(engine: Engine, tokenizer: Any, ids: list[int]) -> Iterator[tuple[st
     chunks = [label(ids[start : start + size]) for start in range(0, len(ids), size)]
     yield "large model, ", blocks[:bridge], dict(enumerate(chunks[:_MOST_CHUNKS]))
     items = [item for at, token in enumerate(tokens) for item in ["◆ guide"] * (at > 0 and at % size == 0) + [token]]
-    yield "small model, ", blocks[bridge + 1 :], dict(enumerate(items[:_SHOWN_TOKENS]))
+    yield "small model, ", blocks[bridge + 1 :], dict(enumerate(items[:_SHOWN_MAP_TOKENS]))

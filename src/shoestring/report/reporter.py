@@ -9,7 +9,7 @@ from typing import Any, Self
 import yaml
 
 from shoestring import atomic
-from shoestring.config.outputs import Reporting
+from shoestring.config.outputs import ReportConfig
 from shoestring.errors import import_extra
 from shoestring.report.heat_maps import freezing_map
 from shoestring.report.page import History, render
@@ -20,7 +20,7 @@ from shoestring.run_folder import RunFolder
 from shoestring.terminal import inert, note
 
 
-def check(reporting: Reporting) -> None:
+def check(reporting: ReportConfig) -> None:
     for extra in ("tensorboard", "wandb"):
         if getattr(reporting, extra):
             import_extra(extra)
@@ -31,7 +31,7 @@ class Reporter:
 
     def __init__(
         self,
-        reporting: Reporting,
+        reporting: ReportConfig,
         folder: RunFolder,
         settings: dict[str, Any],
         summary_lines: list[str],

@@ -10,12 +10,12 @@ from pydantic import TypeAdapter
 from shoestring.config import Config
 from shoestring.device import has_nccl, prefer_expandable_segments, restoring_allocator_limit
 from shoestring.errors import UserError
-from shoestring.parallel.crew import Crew
+from shoestring.parallel.crew import ProcessGroups
 from shoestring.parallel.seat import under_torchrun
 from shoestring.parallel.supervisor import supervise
 from shoestring.planning.cost import PROCESS_BYTES
 from shoestring.planning.hardware import free_host_bytes
-from shoestring.planning.team import Team, gpu_shortage, local_workers, visible_gpus
+from shoestring.planning.team import ParallelDims, gpu_shortage, local_workers, visible_gpus
 from shoestring.run import launch
 from shoestring.run.result import Result
 from shoestring.run.resuming import with_changes
@@ -29,10 +29,10 @@ def train(config: Config) -> Result:
     if _runs_alone(config):
         if visible_gpus(config) > 1 and not has_nccl():
             note("Only the first GPU is used, since this build of torch has no NCCL to join them.")
-        return launch.start(config, Crew())
+        return launch.start_run(config, ProcessGroups())
     folder = RunFolder.to_create(config)
     if not under_torchrun():  # there, it is for the first machine to say
-        folder.refuse_if_used()
+        folder.check_unused()
     return _on_workers("train", folder, config.flat(), config)
 
 
@@ -42,7 +42,7 @@ def resume(folder: RunFolder, settings: Mapping[str, Any]) -> Result:
     is_elsewhere = under_torchrun() and not folder.exists  # only the first machine need have the folder
     config = Config.load(**settings) if is_elsewhere else with_changes(folder.config(), settings)
     if _runs_alone(config):
-        return launch.take_up(folder, settings, Crew())
+        return launch.resume_run(folder, settings, ProcessGroups())
     return _on_workers("resume", folder, settings, config)
 
 
@@ -59,7 +59,7 @@ def _on_workers(
         raise UserError(shortage)
     gpus = visible_gpus(config)
     if not under_torchrun():
-        Team.of(config, count, count)  # refuses a bad layout without waiting for the workers to start
+        ParallelDims.of(config, count, count)  # refuses a bad layout without waiting for the workers to start
         _refuse_unless_they_can_start(count, on_gpu=gpus > 0)
     if gpus:
         prefer_expandable_segments()

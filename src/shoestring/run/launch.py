@@ -14,13 +14,13 @@ from shoestring.config import Config
 from shoestring.config.file import DEFAULTS_KEY
 from shoestring.errors import ShoestringError, UserError
 from shoestring.models.source import find_model
-from shoestring.parallel.crew import Crew
+from shoestring.parallel.crew import ProcessGroups
 from shoestring.report import reporter
 from shoestring.run import checks, paths, record, replanning
 from shoestring.run.result import Result
 from shoestring.run.resuming import SavedRun, source_at, with_changes
-from shoestring.run.session import Session
-from shoestring.run.setup import Setup, set_up, survey
+from shoestring.run.session import Trainer
+from shoestring.run.setup import RunContext, gather_hardware, set_up
 from shoestring.run.stopping import resume_command
 from shoestring.run_folder import Checkpoint, RunFolder
 from shoestring.terminal import note
@@ -34,59 +34,61 @@ class Attempt:
     remedy: str | None = None  # for what ended the attempt before
 
 
-def start(config: Config, crew: Crew, attempt: Attempt | None = None) -> Result:
+def start_run(config: Config, comm: ProcessGroups, attempt: Attempt | None = None) -> Result:
     attempt, folder = attempt or Attempt(), RunFolder.to_create(config)
-    with crew.together():
-        checks.refuse_stray_momentum(config.learning)
-        if crew.leads:
-            folder.refuse_if_used()
+    with comm.raise_on_all_ranks():
+        checks.check_momentum(config.learning)
+        if comm.is_main:
+            folder.check_unused()
             reporter.check(config.reporting)
-    setup = _set_up_together(config, crew, None)
-    setup = _announce(setup, crew, folder, attempt, steps_done=0)
+    setup = _set_up_together(config, comm, None)
+    setup = _validate_and_print(setup, comm, folder, attempt, steps_done=0)
     with ExitStack() as held:
         recorded = record.first_record(config, setup)
-        return _see_through(setup, crew, folder, attempt, config, recorded, None, lock_into=held)
+        return _run_with_retry(setup, comm, folder, attempt, config, recorded, None, lock_into=held)
 
 
-def take_up(folder: RunFolder, settings: Mapping[str, Any], crew: Crew, attempt: Attempt | None = None) -> Result:
+def resume_run(
+    folder: RunFolder, settings: Mapping[str, Any], comm: ProcessGroups, attempt: Attempt | None = None
+) -> Result:
     attempt = attempt or Attempt()
     with ExitStack() as held:
-        with crew.together():
-            if crew.leads:
+        with comm.raise_on_all_ranks():
+            if comm.is_main:
                 folder.recorded()  # before the lock makes a folder of a mistyped name
                 held.enter_context(folder.locked())
-        saved = SavedRun.read(folder, crew)
-        with crew.together():
-            as_here = saved.config.replace(**paths.own_paths(crew, folder))
+        saved = SavedRun.read(folder, comm)
+        with comm.raise_on_all_ranks():
+            as_here = saved.config.replace(**paths.own_paths(comm, folder))
             config = with_changes(as_here, {**settings, "out": folder.path})
-            if crew.leads:
-                saved.refuse_changed_settings(config)
+            if comm.is_main:
+                saved.check_same_settings(config)
                 reporter.check(config.reporting)
                 if not saved.satisfies(config):
-                    saved.refuse_dead_ends(folder, config)
-        if crew.from_leader(saved.satisfies(config)):
-            return _already_finished(folder, saved, crew)
-        setup = _set_up_together(config, crew, saved)
+                    saved.check_resumable(folder, config)
+        if comm.broadcast_object(saved.satisfies(config)):
+            return _already_finished(folder, saved, comm)
+        setup = _set_up_together(config, comm, saved)
         if saved.satisfies(setup.config):  # only now is it known how many steps some --epochs are
-            return _already_finished(folder, saved, crew)
-        recorded = _record_for_resume(saved, config, setup, crew)
-        steps, learning = setup.forecast.work.steps, setup.config.learning
+            return _already_finished(folder, saved, comm)
+        recorded = _record_for_resume(saved, config, setup, comm)
+        steps, learning = setup.estimate.profile.steps, setup.config.learning
         if steps < saved.steps_done:
             raise UserError(f"{folder.path} has already done {saved.steps_done} steps, which is more than {steps}.")
-        forecast = replanning.like_before(setup.forecast, saved.recorded["plan"], saved.config.placement)
-        setup = _announce(replace(setup, forecast=forecast), crew, folder, attempt, saved.steps_done)
+        estimate = replanning.reuse_saved_plan(setup.estimate, saved.recorded["plan"], saved.config.placement)
+        setup = _validate_and_print(replace(setup, estimate=estimate), comm, folder, attempt, saved.steps_done)
         if saved.checkpoint:
             note(f"Continuing from step {saved.steps_done}.")
         else:
             note("Nothing was saved yet, so starting from step 0.")
         if steps != saved.recorded["steps"] and learning.schedule != "constant" and not learning.schedule_steps:
             note(f"The {learning.schedule} schedule now ends at step {steps}.")
-        return _see_through(setup, crew, folder, attempt, config, recorded, saved.checkpoint)
+        return _run_with_retry(setup, comm, folder, attempt, config, recorded, saved.checkpoint)
 
 
-def _record_for_resume(saved: SavedRun, asked: Config, setup: Setup, crew: Crew) -> dict[str, Any]:
+def _record_for_resume(saved: SavedRun, asked: Config, setup: RunContext, comm: ProcessGroups) -> dict[str, Any]:
     """The run's recorded facts, brought up to date. Changed data is refused unless the user has accepted it."""
-    with crew.together():
+    with comm.raise_on_all_ranks():
         change = saved.data_change(setup)
         if change and not asked.resuming.accept_data_change:
             raise UserError(
@@ -103,41 +105,43 @@ def _record_for_resume(saved: SavedRun, asked: Config, setup: Setup, crew: Crew)
     return recorded
 
 
-def _set_up_together(config: Config, crew: Crew, saved: SavedRun | None) -> Setup:
-    hardware, team = survey(config, crew)
+def _set_up_together(config: Config, comm: ProcessGroups, saved: SavedRun | None) -> RunContext:
+    hardware, parallel_dims = gather_hardware(config, comm)
     # There is one plan for all. Reports may run the model, which takes every worker.
-    config = config.replace(**crew.from_leader(config.flat("placement", "reporting")))
-    with crew.together():
+    config = config.replace(**comm.broadcast_object(config.flat("placement", "reporting")))
+    with comm.raise_on_all_ranks():
         if saved:
             source = source_at(saved.checkpoint, config, saved.recorded)
         else:
             source = find_model(config.job.model, config.model)
-        setup = set_up(config, source, hardware, team, resuming=saved is not None)
-    checks.refuse_disagreement(setup, crew)
+        setup = set_up(config, source, hardware, parallel_dims, resuming=saved is not None)
+    checks.check_workers_agree(setup, comm)
     return setup
 
 
-def _already_finished(folder: RunFolder, saved: SavedRun, crew: Crew) -> Result:
+def _already_finished(folder: RunFolder, saved: SavedRun, comm: ProcessGroups) -> Result:
     step = saved.recorded["result_step"]
     note(f"{folder.path} is already finished, at step {step}. To train it further, add a higher --steps or --epochs.")
     model_step = saved.recorded.get("model_step", step)
-    return Result(folder.path, folder.model_folder, step, finished=True, leads=crew.leads, model_step=model_step)
+    return Result(folder.path, folder.model_folder, step, finished=True, is_main=comm.is_main, model_step=model_step)
 
 
-def _announce(setup: Setup, crew: Crew, folder: RunFolder, attempt: Attempt, steps_done: int) -> Setup:
+def _validate_and_print(
+    setup: RunContext, comm: ProcessGroups, folder: RunFolder, attempt: Attempt, steps_done: int
+) -> RunContext:
     """Returns the setup with the plan that it has printed."""
-    setup = replace(setup, forecast=replanning.applied(attempt.remedy, setup.forecast))
-    with crew.together():
-        checks.refuse_unless_it_can_finish(setup, crew, folder, steps_done)
-    note("\n".join([*setup.corpus.summary(), *setup.forecast.lines()]))
+    setup = replace(setup, estimate=replanning.replan(attempt.remedy, setup.estimate))
+    with comm.raise_on_all_ranks():
+        checks.check_can_finish(setup, comm, folder, steps_done)
+    note("\n".join([*setup.corpus.summary(), *setup.estimate.lines()]))
     if setup.config.placement.device == "auto" and not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
         note("This machine has an NVIDIA driver, but this torch runs only on CPUs. For the GPU, install a CUDA build.")
     return setup
 
 
-def _see_through(
-    setup: Setup,
-    crew: Crew,
+def _run_with_retry(
+    setup: RunContext,
+    comm: ProcessGroups,
     folder: RunFolder,
     attempt: Attempt,
     asked: Config,
@@ -146,16 +150,16 @@ def _see_through(
     lock_into: ExitStack | None = None,
 ) -> Result:
     """A new run's folder is made and locked only once the weights have loaded, so that a mistake leaves nothing."""
-    crew = crew.arranged(setup.forecast.work.team.stages)
+    comm = comm.build_groups(setup.estimate.profile.parallel_dims.stages)
     while True:
         try:
-            session = Session(setup, crew, folder, recorded, checkpoint, attempt.began_at)
-            with crew.together():
-                if lock_into and crew.leads:
+            session = Trainer(setup, comm, folder, recorded, checkpoint, attempt.began_at)
+            with comm.raise_on_all_ranks():
+                if lock_into and comm.is_main:
                     lock_into.enter_context(folder.locked())
-                    folder.refuse_if_used()
+                    folder.check_unused()
             lock_into = None
-            paths.remember_own_paths(asked, crew, folder)
+            paths.remember_own_paths(asked, comm, folder)
             return session.run()
         except OSError as error:
             raise ShoestringError(
@@ -164,13 +168,13 @@ def _see_through(
             ) from error
         except Exception as error:
             remedy = replanning.remedy_for(error)
-            if remedy is None or len(crew.everyone) > 1:  # several workers are started again, with the remedy
+            if remedy is None or len(comm.world) > 1:  # several workers are started again, with the remedy
                 raise
         # A step that fails halfway has updated some units and not others, so the weights are loaded again.
         session = None  # type: ignore[assignment]
         gc.collect()
         torch.cuda.empty_cache()
-        checkpoint, forecast = folder.newest_intact(), replanning.applied(remedy, setup.forecast)
+        checkpoint, estimate = folder.newest_intact(), replanning.replan(remedy, setup.estimate)
         source = source_at(checkpoint, setup.config, recorded)
-        setup = replace(setup, forecast=forecast, source=source)
-        note("\n".join(forecast.lines()))
+        setup = replace(setup, estimate=estimate, source=source)
+        note("\n".join(estimate.lines()))

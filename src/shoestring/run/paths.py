@@ -8,7 +8,7 @@ from typing import Any
 from shoestring import atomic
 from shoestring.config import Config
 from shoestring.data import absolute
-from shoestring.parallel.crew import Crew
+from shoestring.parallel.crew import ProcessGroups
 from shoestring.run_folder import RunFolder
 
 MODEL_PATHS = ("model", "tokenizer", "architecture", "guide")
@@ -24,11 +24,11 @@ def portable(config: Config) -> Config:
     return config.replace(**absolute(config.data, config.job.data), **local)
 
 
-def remember_own_paths(config: Config, crew: Crew, folder: RunFolder) -> None:
+def remember_own_paths(config: Config, comm: ProcessGroups, folder: RunFolder) -> None:
     """config.yaml has the first worker's paths. A machine whose own differ notes them on its disk, for a resume."""
     own = {name: value for name, value in portable(config).flat().items() if name in PATHS and name != "out"}
-    first, file = crew.from_leader(own), _paths_file(crew, folder)
-    if crew.local_rank:
+    first, file = comm.broadcast_object(own), _paths_file(comm, folder)
+    if comm.local_rank:
         return
     if differing := {name: value for name, value in own.items() if value != first[name]}:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -37,11 +37,11 @@ def remember_own_paths(config: Config, crew: Crew, folder: RunFolder) -> None:
         file.unlink(missing_ok=True)
 
 
-def own_paths(crew: Crew, folder: RunFolder) -> dict[str, Any]:
-    file = _paths_file(crew, folder)
+def own_paths(comm: ProcessGroups, folder: RunFolder) -> dict[str, Any]:
+    file = _paths_file(comm, folder)
     return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
-def _paths_file(crew: Crew, folder: RunFolder) -> Path:
+def _paths_file(comm: ProcessGroups, folder: RunFolder) -> Path:
     """By machine, so that it is found again with another number of workers on each."""
-    return folder.paths_file(math.ceil((crew.everyone.index - crew.local_rank) / crew.local_size))
+    return folder.paths_file(math.ceil((comm.world.rank - comm.local_rank) / comm.local_size))

@@ -11,7 +11,7 @@ from shoestring.config import LEARNING_SECTIONS, Config, flag
 from shoestring.config.file import DEFAULTS_KEY
 from shoestring.errors import UserError
 from shoestring.run.paths import DATA_PATHS
-from shoestring.run.setup import Setup
+from shoestring.run.setup import RunContext
 
 # The data is held to its content, wherever it lies; the length may grow; the rest is not about learning.
 _MAY_CHANGE = {*DATA_PATHS, "steps", "epochs", "encoding", "out", "ipfs_gateway", "trust_remote_code"}
@@ -32,7 +32,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def first_record(asked: Config, setup: Setup) -> dict[str, Any]:
+def first_record(asked: Config, setup: RunContext) -> dict[str, Any]:
     return {
         "model_revision": setup.source.revision,
         "guide_revision": setup.source.guide and setup.source.guide.revision,
@@ -49,7 +49,7 @@ def first_record(asked: Config, setup: Setup) -> dict[str, Any]:
     }
 
 
-def refuse_changed_settings(saved: Mapping[str, Any], config: Config) -> None:
+def check_same_settings(saved: Mapping[str, Any], config: Config) -> None:
     now = fixed_settings(config)
     changes = [
         f"{flag(name)} was {was} and is now {now[name]}" for name, was in saved.items() if now.get(name, was) != was
@@ -61,7 +61,7 @@ def refuse_changed_settings(saved: Mapping[str, Any], config: Config) -> None:
         )
 
 
-def data_record(setup: Setup) -> dict[str, Any]:
+def data_record(setup: RunContext) -> dict[str, Any]:
     corpus = setup.corpus
     return {
         "data_fingerprints": corpus.fingerprints,

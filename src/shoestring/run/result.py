@@ -15,7 +15,7 @@ class Result:
     before: Evaluation | None = None
     after: Evaluation | None = None
     test: Evaluation | None = None
-    leads: bool = True  # false for the other processes under torchrun, whose machines may not have the folder
+    is_main: bool = True  # false for the other processes under torchrun, whose machines may not have the folder
     model_step: int = (
         0  # whose weights are in `model`, and scored in `after`: an earlier step if that was clearly better
     )

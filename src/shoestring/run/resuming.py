@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from shoestring.config import Config
-from shoestring.config.sections import ModelSettings
+from shoestring.config.sections import ModelConfig
 from shoestring.errors import UserError
-from shoestring.models.source import Source, find_model
-from shoestring.parallel.crew import Crew
+from shoestring.models.source import ModelSource, find_model
+from shoestring.parallel.crew import ProcessGroups
 from shoestring.run import record
 from shoestring.run.paths import portable
-from shoestring.run.setup import Setup
+from shoestring.run.setup import RunContext
 from shoestring.run_folder import Checkpoint, RunFolder
 
 _COMPARED_STEPS = 200
@@ -26,15 +26,15 @@ class SavedRun:
     step_sizes: list[list[int]]  # for the first steps: the step, its tokens, and how many of them were scored
 
     @classmethod
-    def read(cls, folder: RunFolder, crew: Crew) -> Self:
+    def read(cls, folder: RunFolder, comm: ProcessGroups) -> Self:
         """Every worker calls it, since only the first need have the folder."""
         found = None
-        with crew.together():
-            if crew.leads:
+        with comm.raise_on_all_ranks():
+            if comm.is_main:
                 recorded, newest = folder.recorded(), folder.newest_intact()
                 recorded["finished"] &= folder.model_folder.is_dir()
                 found = folder.config().flat(), recorded, newest and newest.manifest, _step_sizes(folder)
-        settings, recorded, manifest, step_sizes = crew.from_leader(found)
+        settings, recorded, manifest, step_sizes = comm.broadcast_object(found)
         checkpoint = manifest and Checkpoint(folder.checkpoint_path(manifest["step"]), manifest)
         return cls(Config.load(**settings), recorded, checkpoint, step_sizes)
 
@@ -49,12 +49,12 @@ class SavedRun:
         same_target = config.saving.stop_at_loss == self.config.saving.stop_at_loss
         return recorded["finished"] and (ran_to_the_end or same_target) and config.learning.steps == recorded["steps"]
 
-    def refuse_changed_settings(self, config: Config) -> None:
-        record.refuse_changed_settings(record.fixed_settings(self.config), config)
+    def check_same_settings(self, config: Config) -> None:
+        record.check_same_settings(record.fixed_settings(self.config), config)
         if self.checkpoint:  # config.yaml itself may have been edited
-            record.refuse_changed_settings(self.checkpoint.manifest["settings"], config)
+            record.check_same_settings(self.checkpoint.manifest["settings"], config)
 
-    def data_change(self, setup: Setup) -> str | None:
+    def data_change(self, setup: RunContext) -> str | None:
         """Says how the data differs from what the run began with, if it does."""
         corpus, recorded = setup.corpus, self.recorded
         if recorded.get("tokens_digest") == corpus.tokens_digest:
@@ -74,7 +74,7 @@ class SavedRun:
         cause = "this version of shoestring reads them differently" if upgraded else "the tokenizer or template changed"
         return f"The same files no longer give the tokens that the run began with: {cause}."
 
-    def _has_same_counts(self, setup: Setup) -> bool:
+    def _has_same_counts(self, setup: RunContext) -> bool:
         """Runs of version 0.2 recorded no hash of their tokens, only how many there were in all and in each step."""
         if setup.corpus.train_tokens != self.recorded["train_tokens"]:
             return False
@@ -87,7 +87,7 @@ class SavedRun:
         scored_now = sorted(rows.batch(0, len(rows)).scored_tokens for rows in setup.held_out.values())
         return scored_before == scored_now or not self.checkpoint
 
-    def refuse_dead_ends(self, folder: RunFolder, config: Config) -> None:
+    def check_resumable(self, folder: RunFolder, config: Config) -> None:
         if not self.checkpoint and folder.checkpoint_folders():
             raise UserError(
                 f"No checkpoint of {folder.path} is whole. Restore one, or move checkpoints/ away to start over."
@@ -115,14 +115,14 @@ def with_changes(saved: Config, settings: Mapping[str, Any]) -> Config:
     return portable(saved.replace(**given))
 
 
-def source_at(checkpoint: Checkpoint | None, config: Config, recorded: Mapping[str, Any]) -> Source:
+def source_at(checkpoint: Checkpoint | None, config: Config, recorded: Mapping[str, Any]) -> ModelSource:
     """The checkpoint or, where there is none or this machine does not have it, the base model."""
     if checkpoint is None or not checkpoint.path.is_dir():
         pinned = config.model.model_copy(update={"revision": recorded["model_revision"]})
         source = find_model(config.job.model, pinned, recorded.get("guide_revision"))
     else:
         kept = config.model.model_dump(include={"router_loss", "trust_remote_code"})
-        source = find_model(str(checkpoint.path), ModelSettings(**kept))
+        source = find_model(str(checkpoint.path), ModelConfig(**kept))
     if recorded.get("router_loss_follows_config") or source.settings.router_loss is not None:
         return source
     # A run of version 0.2 applied the balancing loss even where transformers would not, and goes on as it began.

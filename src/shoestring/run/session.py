@@ -9,16 +9,16 @@ from shoestring.checkpoint import mean_seed_at, restore
 from shoestring.errors import ShoestringError, UserError
 from shoestring.evaluate import Evaluation, evaluate
 from shoestring.loop import train_steps
-from shoestring.models.save import teach_stop_tokens
-from shoestring.optim.guard import Guard
-from shoestring.parallel.crew import Crew
+from shoestring.models.save import set_eos_tokens
+from shoestring.optim.guard import LossScaler
+from shoestring.parallel.crew import ProcessGroups
 from shoestring.report.progress import step_progress
 from shoestring.run import cadence
-from shoestring.run.journal import Journal
-from shoestring.run.keeper import Keeper
+from shoestring.run.journal import MetricsLogger
+from shoestring.run.keeper import CheckpointManager
 from shoestring.run.loading import load_engine
 from shoestring.run.result import Result
-from shoestring.run.setup import Setup
+from shoestring.run.setup import RunContext
 from shoestring.run.stopping import resume_command, stop_requests
 from shoestring.run_folder import Checkpoint, RunFolder
 from shoestring.terminal import note
@@ -28,48 +28,48 @@ _RUINOUS_LOSS = 1.0  # a rise of this much nearly triples the perplexity
 _MOST_EXPLODED_STEPS = 10  # a spike of the loss that training recovers from is shorter
 
 
-class Session:
+class Trainer:
     def __init__(
         self,
-        setup: Setup,
-        crew: Crew,
+        setup: RunContext,
+        comm: ProcessGroups,
         folder: RunFolder,
         recorded: dict[str, Any],
         checkpoint: Checkpoint | None,
         began_at: float,
     ) -> None:
         """Loads the weights. Writes nothing yet."""
-        self._setup, self._crew, self._folder, self._saving = setup, crew, folder, setup.config.saving
+        self._setup, self._comm, self._folder, self._saving = setup, comm, folder, setup.config.saving
         self._time_is_up_at = began_at + (self._saving.time_limit or math.inf)
-        self._engine, same_weights = load_engine(setup.source, setup.forecast, setup.config, setup.vocabulary, crew)
-        teach_stop_tokens(self._engine.stack.model, setup.corpus.stop_token_ids)
-        self._keeper = Keeper(setup, self._engine, folder, recorded["model_revision"])
-        self._journal = Journal(setup, self._engine, folder, recorded)
-        self._step, self._guard = 0, Guard.for_compute(self._engine.plan.compute, setup.config.numbers.loss_scale)
+        self._engine, same_weights = load_engine(setup.source, setup.estimate, setup.config, setup.vocabulary, comm)
+        set_eos_tokens(self._engine.layered.model, setup.corpus.stop_token_ids)
+        self._checkpoints = CheckpointManager(setup, self._engine, folder, recorded["model_revision"])
+        self._logger = MetricsLogger(setup, self._engine, folder, recorded)
+        self._step, self._scaler = 0, LossScaler.for_compute(self._engine.plan.compute, setup.config.numbers.loss_scale)
         self._eval_loss: float | None = None  # of the weights as they are now
         self._evaluation: Evaluation | None = None
         self._first_loss: float | None = None  # of the model as it came, on the first batch
         self._exploded_steps = 0  # in a row
         if checkpoint:
-            losses = (line["loss"] for line in folder.metrics() if "loss" in line) if crew.leads else iter(())
-            self._first_loss = crew.from_leader(next(losses, None))
-            with self._engine.heap.sparing():
-                self._keeper.restore(checkpoint, same_weights)
-            self._step, self._guard = checkpoint.step, Guard(**checkpoint.manifest["guard"])
+            losses = (line["loss"] for line in folder.metrics() if "loss" in line) if comm.is_main else iter(())
+            self._first_loss = comm.broadcast_object(next(losses, None))
+            with self._engine.malloc.low_memory():
+                self._checkpoints.restore(checkpoint, same_weights)
+            self._step, self._scaler = checkpoint.step, LossScaler.from_saved(checkpoint.manifest["guard"])
             if recorded.get("data_changed_at") != checkpoint.step:
                 self._eval_loss = checkpoint.eval_loss
         elif not same_weights:
             raise UserError("The workers have loaded different weights. Give every machine the same model.")
 
     def run(self) -> Result:
-        with self._journal.opened_at(self._step), self._engine.heap.reusing():
-            if self._setup.held_out and (self._step == 0 or not self._journal.recorded["before"]):
-                self._journal.record(before=asdict(self._evaluate())["sources"])
-            with stop_requests(quiet=not self._crew.leads) as signals:
+        with self._logger.opened_at(self._step), self._engine.malloc.caching():
+            if self._setup.held_out and (self._step == 0 or not self._logger.recorded["before"]):
+                self._logger.record(before=asdict(self._evaluate())["sources"])
+            with stop_requests(quiet=not self._comm.is_main) as signals:
                 if (signal_number := self._train(signals)) is None:
                     return self._finish()
                 self._save()
-                self._journal.report()
+                self._logger.report()
             message = f"Saved step {self._step}. Continue with: {resume_command(self._folder)}"
             raise ShoestringError.with_status(message, 128 + signal_number)
 
@@ -77,19 +77,19 @@ class Session:
     def _is_complete(self) -> bool:
         target = self._saving.stop_at_loss
         reached = target is not None and self._eval_loss is not None and self._eval_loss < target
-        return reached or self._step >= self._setup.forecast.work.steps
+        return reached or self._step >= self._setup.estimate.profile.steps
 
     def _train(self, signals: list[int]) -> int | None:
         """Returns the signal that stopped it, if one did."""
-        setup, eval_every, last_step = self._setup, cadence.eval_every(self._setup), self._setup.forecast.work.steps
-        steps = train_steps(self._engine, setup.batches, setup.config.learning, self._step, self._guard)
+        setup, eval_every, last_step = self._setup, cadence.eval_every(self._setup), self._setup.estimate.profile.steps
+        steps = train_steps(self._engine, setup.batches, setup.config.learning, self._step, self._scaler)
         with step_progress(self._step, last_step) as show_step:
             while not self._is_complete:
                 result = next(steps)
-                self._step, self._guard, self._eval_loss, self._evaluation = result.step, result.guard, None, None
-                self._journal.log_step(result)
+                self._step, self._scaler, self._eval_loss, self._evaluation = result.step, result.scaler, None, None
+                self._logger.log_step(result)
                 show_step(result.step, result.loss, result.tokens, result.seconds)
-                if self._guard.gave_up:
+                if self._scaler.diverged:
                     raise self._diverged()
                 self._watch_for_explosion(result.loss)
                 if setup.held_out and self._step % eval_every == 0 and self._step < last_step:
@@ -103,7 +103,7 @@ class Session:
                     return signal_number
                 if save_is_due:
                     self._save()
-                    self._journal.report()
+                    self._logger.report()
         return None
 
     def _watch_for_explosion(self, loss: float) -> None:
@@ -129,7 +129,7 @@ class Session:
             return
         for step in (0, self._step - 1):
             batch = self._setup.batches.batch_at(step)
-            loss = self._engine.score(batch)[0] / batch.scored_tokens
+            loss = self._engine.eval_step(batch)[0] / batch.scored_tokens
             if loss <= self._first_loss + _RUINOUS_LOSS:
                 return
         raise self._ruined(loss)
@@ -138,38 +138,38 @@ class Session:
         """Clocks and signals differ between workers, so they ask each other."""
         time_is_up = time.time() > self._time_is_up_at
         # Weights that may be ruined must not push out a good checkpoint.
-        is_suspect = self._guard.hopeless_steps or self._exploded_steps
-        save_is_due = self._crew.leads and not is_suspect and self._keeper.is_due(self._step, self._eval_loss)
-        signal_number, up, due = self._crew.everyone.largest([max(signals, default=0), time_is_up, save_is_due])
+        is_suspect = self._scaler.consecutive_nonfinite or self._exploded_steps
+        save_is_due = self._comm.is_main and not is_suspect and self._checkpoints.is_due(self._step, self._eval_loss)
+        signal_number, up, due = self._comm.world.all_reduce_max([max(signals, default=0), time_is_up, save_is_due])
         return signal_number, bool(up), bool(due)
 
     def _finish(self) -> Result:
-        folder, journal, complete = self._folder, self._journal, self._is_complete
+        folder, logger, complete = self._folder, self._logger, self._is_complete
         saves = self._saving.keep or not complete
-        if saves and not self._guard.hopeless_steps:
+        if saves and not self._scaler.consecutive_nonfinite:
             # Before the evaluation, which takes time and may yet show the weights to be ruined.
             self._save(rotate=False)
         if self._engine.replicas_differ:  # a checkpoint needs each one's own weights; the result is their mean
             self._average_replicas()
         after = self._evaluation or (self._evaluate() if self._setup.held_out else None)
-        sound = math.isfinite(after.loss) if after else not self._guard.hopeless_steps
-        if not sound or 0 < self._guard.skipped_steps == self._step:
+        sound = math.isfinite(after.loss) if after else not self._scaler.consecutive_nonfinite
+        if not sound or 0 < self._scaler.skipped_steps == self._step:
             raise self._diverged()
-        before = journal.recorded["before"] and Evaluation.from_json(journal.recorded["before"])
+        before = logger.recorded["before"] and Evaluation.from_json(logger.recorded["before"])
         self._check_not_ruined(before, after)
         if saves:
             self._save()
         model_step = self._step
         if after and (best := self._clearly_better_checkpoint(after)):
             model_step, after = best.step, self._go_back_to(best, after)
-        self._keeper.save_result(model_step, after.loss if after else None)
+        self._checkpoints.save_result(model_step, after.loss if after else None)
         test = self._test() if complete else None
-        journal.record(result_step=self._step, model_step=model_step, finished=complete)
-        journal.report()
+        logger.record(result_step=self._step, model_step=model_step, finished=complete)
+        logger.report()
         if not saves:
-            self._keeper.rotate(0, self._step)
+            self._checkpoints.rotate(0, self._step)
         result = Result(
-            folder.path, folder.model_folder, self._step, complete, before, after, test, self._crew.leads, model_step
+            folder.path, folder.model_folder, self._step, complete, before, after, test, self._comm.is_main, model_step
         )
         self._remark_on(result)
         return result
@@ -177,19 +177,19 @@ class Session:
     def _clearly_better_checkpoint(self, last: Evaluation) -> Checkpoint | None:
         """With --keep 0 the last weights would be lost if model/ did not hold them, so then there is none."""
         manifest = None
-        if self._crew.leads and self._saving.keep:
+        if self._comm.is_main and self._saving.keep:
             best = self._folder.best_checkpoint()
             if best and best.step < self._step and (best.eval_loss or 0.0) < last.loss - _NOTABLE_LOSS:
                 manifest = best.manifest if best.is_intact() else None
-        manifest = self._crew.from_leader(manifest)
+        manifest = self._comm.broadcast_object(manifest)
         return manifest and Checkpoint(self._folder.checkpoint_path(manifest["step"]), manifest)
 
     def _go_back_to(self, best: Checkpoint, last: Evaluation) -> Evaluation:
         """Loads the best weights, so that the result, its scores and the report's samples all come from them."""
-        with self._engine.heap.sparing():
+        with self._engine.malloc.low_memory():
             restore(best, self._engine, with_weights=True)
         evaluation = evaluate(self._engine, self._setup.held_out)
-        self._journal.log(self._step, model_step=best.step)
+        self._logger.log(self._step, model_step=best.step)
         note(
             f"The held-out loss was lowest at step {best.step}: {evaluation.loss:.4f}, against {last.loss:.4f} at the "
             "end, so model/ holds those weights. For the last ones, add --checkpoint last to chat, eval or export."
@@ -197,37 +197,37 @@ class Session:
         return evaluation
 
     def _average_replicas(self) -> None:
-        started, sent_before = time.monotonic(), self._crew.sent_bytes
-        self._engine.adopt_mean(mean_seed_at(self._step))
-        sent_bytes, seconds = self._crew.sent_bytes - sent_before, time.monotonic() - started
-        self._journal.log(self._step, average_bytes=sent_bytes, average_seconds=seconds)
+        started, sent_before = time.monotonic(), self._comm.sent_bytes
+        self._engine.average_replicas(mean_seed_at(self._step))
+        sent_bytes, seconds = self._comm.sent_bytes - sent_before, time.monotonic() - started
+        self._logger.log(self._step, average_bytes=sent_bytes, average_seconds=seconds)
         self._eval_loss = self._evaluation = None
 
     def _evaluate(self) -> Evaluation:
         self._evaluation = evaluation = evaluate(self._engine, self._setup.held_out)
         if self._eval_loss is None:  # otherwise the checkpoint's own sitting has logged it
-            self._journal.log(self._step, eval_loss=evaluation.loss, perplexity=evaluation.perplexity)
+            self._logger.log(self._step, eval_loss=evaluation.loss, perplexity=evaluation.perplexity)
         self._eval_loss = evaluation.loss if math.isfinite(evaluation.loss) else None
         return evaluation
 
     def _test(self) -> Evaluation | None:
-        if not (rows := self._setup.corpus.held_out("test", self._setup.forecast.work.anatomy.packs)):
+        if not (rows := self._setup.corpus.held_out("test", self._setup.estimate.profile.structure.supports_packing)):
             return None
         test = evaluate(self._engine, rows)
-        self._journal.log(self._step, test_loss=test.loss, test_perplexity=test.perplexity)
+        self._logger.log(self._step, test_loss=test.loss, test_perplexity=test.perplexity)
         return test
 
     def _save(self, rotate: bool = True) -> None:
-        self._keeper.save(self._step, self._eval_loss, self._guard)
+        self._checkpoints.save(self._step, self._eval_loss, self._scaler)
         if rotate:
-            self._keeper.rotate(max(1, self._saving.keep), self._step)
+            self._checkpoints.rotate(max(1, self._saving.keep), self._step)
 
     def _remark_on(self, result: Result) -> None:
-        if self._guard.skipped_steps:
-            note(f"In {self._guard.skipped_steps} of the steps, gradients that were not finite were left out.")
+        if self._scaler.skipped_steps:
+            note(f"In {self._scaler.skipped_steps} of the steps, gradients that were not finite were left out.")
         if self._step == 0:
             note("The held-out loss was below --stop-at-loss from the start, so nothing was trained.")
-        if result.after and (changed_at := self._journal.recorded.get("data_changed_at")):
+        if result.after and (changed_at := self._logger.recorded.get("data_changed_at")):
             note(
                 f"The data changed after step {changed_at}, so the score before is that step's, and earlier steps may "
                 "have trained on some of what is scored."
@@ -246,15 +246,15 @@ class Session:
             f"{self._first_loss:.2f} to {loss:.2f}, so no model was written. "
             f"Start a new run with a --lr well below {self._setup.config.learning.lr:g}."
         )
-        best = self._folder.best_checkpoint() if self._crew.leads else None
-        before = self._journal.recorded["before"]
+        best = self._folder.best_checkpoint() if self._comm.is_main else None
+        before = self._logger.recorded["before"]
         if best and before and (best.eval_loss or 0.0) < Evaluation.from_json(before).loss:
             message += f" Step {best.step} was sound: for its weights, add --checkpoint best to chat, eval or export."
         return ShoestringError(message)
 
     def _diverged(self) -> ShoestringError:
-        wider = "--compute bf16 or fp32, " if self._guard.dynamic else ""
+        wider = "--compute bf16 or fp32, " if self._scaler.dynamic else ""
         return ShoestringError(
-            f"Stopped at step {self._step}: the loss or its gradients are not finite, and {self._guard.skipped_steps} "
+            f"Stopped at step {self._step}: the loss or its gradients are not finite, and {self._scaler.skipped_steps} "
             f"steps were skipped. Earlier checkpoints are untouched. Try {wider}a lower --lr, or check the weights."
         )

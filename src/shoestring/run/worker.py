@@ -17,8 +17,8 @@ import torch
 from shoestring import atomic
 from shoestring.config import Config
 from shoestring.errors import ShoestringError
-from shoestring.parallel.crew import Crew
-from shoestring.parallel.seat import Seat, can_exchange
+from shoestring.parallel.crew import ProcessGroups
+from shoestring.parallel.seat import RankInfo, can_exchange
 from shoestring.parallel.supervisor import SAVING_GRACE_SECONDS
 from shoestring.run import launch
 from shoestring.run.replanning import remedy_for
@@ -31,15 +31,15 @@ def main() -> None:
     orders = io.FileIO(sys.stdin.fileno(), closefd=False)  # unbuffered, so that reading the job swallows nothing more
     job, orphaned = json.loads(orders.readline()), threading.Event()
     threading.Thread(target=_heed_the_supervisor, args=(orders, orphaned), daemon=True).start()
-    crew = None
+    comm = None
     outcome: dict[str, Any]
     try:
-        seat = Seat(**job["seat"])
-        crew = seat.join(job["on_gpu"])
-        if job["on_gpu"] and not can_exchange(crew.everyone, torch.device("cuda", seat.local_rank)):
+        seat = RankInfo(**job["seat"])
+        comm = seat.join(job["on_gpu"])
+        if job["on_gpu"] and not can_exchange(comm.world, torch.device("cuda", seat.local_rank)):
             outcome = {"cannot_exchange": True}
         else:
-            outcome = {"result": asdict(_work(job, crew))}
+            outcome = {"result": asdict(_work(job, comm))}
     except ShoestringError as error:
         outcome = {"mistake": str(error), "status": error.exit_status}
     except Exception as error:
@@ -51,20 +51,20 @@ def main() -> None:
     sys.stderr.flush()
     # A failure has the others ended, so one that they share is left to the first worker, which has the report to write.
     # Closing the groups politely would wait for workers that may be dead.
-    os._exit("crash" in outcome or ("mistake" in outcome and (crew is None or crew.leads)))
+    os._exit("crash" in outcome or ("mistake" in outcome and (comm is None or comm.is_main)))
 
 
-def _work(job: dict[str, Any], crew: Crew) -> Result:
-    if crew.local_rank == 0 and not crew.leads:
-        note(f"Joined as worker {crew.everyone.index} of {len(crew.everyone)}. The first machine shows the progress.")
-    notes.quiet = not crew.leads
+def _work(job: dict[str, Any], comm: ProcessGroups) -> Result:
+    if comm.local_rank == 0 and not comm.is_main:
+        note(f"Joined as worker {comm.world.rank} of {len(comm.world)}. The first machine shows the progress.")
+    notes.quiet = not comm.is_main
     folder = RunFolder(job["folder"])
-    attempt = launch.Attempt(job["began_at"], next(filter(None, crew.everyone.share(job["remedy"])), None))
-    if job["command"] == "resume" or crew.from_leader(job["again"] and folder.exists):
-        result = launch.take_up(folder, job["settings"], crew, attempt)
+    attempt = launch.Attempt(job["began_at"], next(filter(None, comm.world.all_gather_object(job["remedy"])), None))
+    if job["command"] == "resume" or comm.broadcast_object(job["again"] and folder.exists):
+        result = launch.resume_run(folder, job["settings"], comm, attempt)
     else:
-        result = launch.start(Config.load(**job["settings"]), crew, attempt)
-    crew.everyone.share(None)  # nobody leaves before the first worker has written everything
+        result = launch.start_run(Config.load(**job["settings"]), comm, attempt)
+    comm.world.all_gather_object(None)  # nobody leaves before the first worker has written everything
     return result
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
-from shoestring.config.sections import ModelSettings
+from shoestring.config.sections import ModelConfig
 from shoestring.errors import UserError
 
 DEFAULT_CHUNK_TOKENS = 7
@@ -37,7 +37,7 @@ class ChunkedConfig(PreTrainedConfig):
         return self.small.get_text_config()
 
 
-def join(small: PreTrainedConfig, large: PreTrainedConfig, settings: ModelSettings) -> ChunkedConfig:
+def join(small: PreTrainedConfig, large: PreTrainedConfig, settings: ModelConfig) -> ChunkedConfig:
     for half in (small, large):
         if isinstance(half, ChunkedConfig):
             raise UserError(f"{half.name_or_path} already has a guide. To train it further, name it with no --guide.")
@@ -49,7 +49,7 @@ def join(small: PreTrainedConfig, large: PreTrainedConfig, settings: ModelSettin
     return _aimed(config, settings, ["small"])
 
 
-def as_asked(config: PreTrainedConfig, settings: ModelSettings, is_checkpoint: bool) -> PreTrainedConfig:
+def as_asked(config: PreTrainedConfig, settings: ModelConfig, is_checkpoint: bool) -> PreTrainedConfig:
     """For a model that is named with no --guide. Only a checkpoint goes on with the loss and freezing that it had."""
     asks = settings.freeze_small or settings.guide_loss != "tokens"
     if not isinstance(config, ChunkedConfig):
@@ -61,7 +61,7 @@ def as_asked(config: PreTrainedConfig, settings: ModelSettings, is_checkpoint: b
     return config if is_checkpoint and not asks else _aimed(config, settings, ["projection", "small"])
 
 
-def _aimed(config: ChunkedConfig, settings: ModelSettings, freezable: list[str]) -> ChunkedConfig:
+def _aimed(config: ChunkedConfig, settings: ModelConfig, freezable: list[str]) -> ChunkedConfig:
     config = copy.deepcopy(config)
     config.guide_loss = settings.guide_loss
     config.frozen = ["projection", "small"] if settings.guide_loss == "mse" else freezable * settings.freeze_small

@@ -7,34 +7,38 @@ from torch import Tensor, nn
 
 from shoestring.models.chunked.model import ChunkedForCausalLM
 from shoestring.models.chunked.slots import Row
-from shoestring.models.layout import Anatomy
-from shoestring.models.stack import MicroBatch, Stack, run_block
+from shoestring.models.layout import ModelStructure
+from shoestring.models.stack import LayeredModel, MicroBatch, run_block
 from shoestring.models.standins import Blocks
 
 
-class ChunkedStack(Stack):
+class ChunkedLayeredModel(LayeredModel):
     """Hidden states are one a chunk up to the bridge, then one a token or slot, and at the end one a token.
 
     The large half's input travels beside its hidden states, since the bridge may be on a worker with no embeddings.
     Under the mse loss the bridge gives each token's loss instead, and the small blocks only hand it on.
     """
 
-    def __init__(self, model: ChunkedForCausalLM, anatomy: Anatomy, router_loss: float | None = None) -> None:
-        super().__init__(model, anatomy, router_loss)
+    def __init__(self, model: ChunkedForCausalLM, structure: ModelStructure, router_loss: float | None = None) -> None:
+        super().__init__(model, structure, router_loss)
         row = self.blocks.modules
-        self._large = Blocks(row[: row.index(model.projection)], anatomy.guide_tuple_length)
-        self._small = Stack(model.small, Anatomy(anatomy.blocks, frozenset(), frozenset(), anatomy.tuple_length, True))
+        self._large = Blocks(row[: row.index(model.projection)], structure.guide_tuple_length)
+        self._small = LayeredModel(
+            model.small, ModelStructure(structure.blocks, frozenset(), frozenset(), structure.tuple_length, True)
+        )
         if isinstance(table := model.large.get_input_embeddings(), nn.Embedding):
             table.sparse = True
 
-    def enter(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
-        assert micro.positions is None, "chunks would span documents"
-        chunks = self.model.chunks(micro.ids, micro.real)
-        hidden, large = self._large.approach(lambda: self.model.large(inputs_embeds=chunks, use_cache=False))
+    def embed(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
+        assert micro.position_ids is None, "chunks would span documents"
+        chunks = self.model.chunks(micro.input_ids, micro.attention_mask)
+        hidden, large = self._large.capture_layer_inputs(
+            lambda: self.model.large(inputs_embeds=chunks, use_cache=False)
+        )
         row = self._row(micro)
         blank = chunks.new_zeros((len(chunks), len(row.positions), self.model.projection.out_features))
         inputs = row.arguments(self.model.config.small, chunks.dtype) | {"use_cache": False}
-        _, small = self._small.blocks.approach(lambda: self.model.small(inputs_embeds=blank, **inputs))
+        _, small = self._small.blocks.capture_layer_inputs(lambda: self.model.small(inputs_embeds=blank, **inputs))
         micro.block_arguments[:] = [*large, ((), inputs), *small]
         return torch.cat([hidden, chunks.detach()], dim=-1), []
 
@@ -59,26 +63,30 @@ class ChunkedStack(Stack):
     def loss(self, hidden: Tensor, targets: Tensor, summed: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         return hidden.sum() if self._predicts_chunks else super().loss(hidden, targets, summed)
 
-    def side_loss(self, side_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
-        return {"l2_distance": side_outputs[0]}
+    def aux_loss(self, aux_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
+        return {"l2_distance": aux_outputs[0]}
 
     @property
     def _predicts_chunks(self) -> bool:
         return self.model.training and self.model.config.guide_loss == "mse"
 
     def _row(self, micro: MicroBatch) -> Row:
-        return Row.of(self.model.config.chunk_tokens, 0, micro.ids.shape[1], micro.ids.device)
+        return Row.of(self.model.config.chunk_tokens, 0, micro.input_ids.shape[1], micro.input_ids.device)
 
     def _bridge(self, hidden: Tensor, chunks: Tensor, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
         model, (_, inputs) = self.model, micro.block_arguments[len(self._large.modules)]
-        with self._large.giving(hidden):
+        with self._large.stub_layers(hidden):
             guidance = model.large(inputs_embeds=chunks, use_cache=False).last_hidden_state[:, :-1]
         errors = (guidance.float() - chunks[:, 1:].float()).square().mean(-1)
         # A position is charged for the chunk of the token after it. Nothing predicts the first chunk.
-        chunk_of_target = torch.arange(1, micro.ids.shape[1] + 1, device=hidden.device) // model.config.chunk_tokens
+        chunk_of_target = (
+            torch.arange(1, micro.input_ids.shape[1] + 1, device=hidden.device) // model.config.chunk_tokens
+        )
         charges = nn.functional.pad(errors, (1, 1)).index_select(1, chunk_of_target)
-        distance = charges.detach().flatten()[micro.scored].mean()
+        distance = charges.detach().flatten()[micro.loss_indices].mean()
         if self._predicts_chunks:
             return charges[..., None], [distance]
-        woven = self._row(micro).weave(model.get_input_embeddings()(micro.ids), model.projection(guidance))
-        return self._small.blocks.approach(lambda: model.small(inputs_embeds=woven, **inputs))[0], [distance]
+        woven = self._row(micro).weave(model.get_input_embeddings()(micro.input_ids), model.projection(guidance))
+        return self._small.blocks.capture_layer_inputs(lambda: model.small(inputs_embeds=woven, **inputs))[0], [
+            distance
+        ]

@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from shoestring.errors import UserError
-from shoestring.models.deferring import Stored
+from shoestring.models.deferring import LazyTensor
 from shoestring.models.formats.files import Files, LazyFile
 from shoestring.models.layout import block_modules, find_blocks
 from shoestring.models.matching import is_stored_buffer
-from shoestring.models.naming import as_published
+from shoestring.models.naming import to_checkpoint_keys
 
 Format = Literal["split", "layers"]
 _INDEX, _EMBEDDINGS, _HEAD = "m.pt", "pytorch_embs.pt", "pytorch_lm_head.pt"
@@ -28,13 +28,13 @@ def format_of(files: Files) -> Format | None:
     return "split" if files.has(_INDEX) else "layers" if files.has(_EMBEDDINGS) else None
 
 
-def read(files: Files, blank: PreTrainedModel) -> dict[str, Stored]:
+def read(files: Files, blank: PreTrainedModel) -> dict[str, LazyTensor]:
     """The tensors under the names that the family of `blank`, a model with no values, is published in."""
-    known = as_published(blank, blank.state_dict()).keys()
+    known = to_checkpoint_keys(blank, blank.state_dict()).keys()
     if format_of(files) == "split":
         # Only the base name counts: the rest is a path on the machine that wrote it.
         index = {key: PureWindowsPath(str(path)).name for key, path in files.load_dict(_INDEX).items()}
-        tensors = {key: Stored(partial(LazyFile(files, name).take, None)) for key, name in index.items()}
+        tensors = {key: LazyTensor(partial(LazyFile(files, name).take, None)) for key, name in index.items()}
     else:
         blocks, tensors = find_blocks(blank) or "", {}
         prefixes = {f"pytorch_{index}.pt": f"{blocks}.{index}." for index in range(len(block_modules(blank, blocks)))}
@@ -43,7 +43,7 @@ def read(files: Files, blank: PreTrainedModel) -> dict[str, Stored]:
         for name, prefix in (prefixes | dict.fromkeys((_EMBEDDINGS, _HEAD), _parent(blocks))).items():
             file = LazyFile(files, name)
             for key in files.load_dict(name, "meta"):
-                tensors[key if key in known else prefix + key] = Stored(partial(file.take, key))
+                tensors[key if key in known else prefix + key] = LazyTensor(partial(file.take, key))
     for old, new in _OLD_GPTJ_NAMES.items() if blank.config.model_type == "gptj" else ():
         tensors = {key.replace(old, new): tensor for key, tensor in tensors.items()}
     return {key: tensor for key, tensor in tensors.items() if key in known or not is_stored_buffer(key)}
