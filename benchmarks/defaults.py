@@ -15,9 +15,9 @@ from transformers import AutoConfig, AutoTokenizer
 
 import shoestring
 from shoestring.config import Config
-from shoestring.config.data import DataConfig
+from shoestring.config.settings import DataConfig
 from shoestring.data import prepare
-from shoestring.run_folder import RunFolder
+from shoestring.run_dir import RunFolder
 
 COLUMNS = ("Data", "Tokens", "Steps", "Batch", "Rate", "Before", "After", "Lowest")
 EVAL_EVERY = 10

@@ -36,7 +36,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.auto import modeling_auto
 
 import shoestring
-from shoestring.models.shrink import FIRST_PLAIN_TOKEN, VOCABULARY, tiny_configs
+from shoestring.modeling.tiny import FIRST_PLAIN_TOKEN, VOCABULARY, tiny_configs
 
 IMAGE_TEXT_TYPES = set(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 TYPES = sorted(IMAGE_TEXT_TYPES | set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))

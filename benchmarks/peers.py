@@ -15,8 +15,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
-from shoestring.config.sections import MemoryConfig
-from shoestring.planning.hardware import detect, peak_bytes
+from shoestring.config.settings import MemoryConfig
+from shoestring.planner.hardware import detect, peak_bytes
 
 LEARNING_RATE = 2e-5
 

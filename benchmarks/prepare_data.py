@@ -32,7 +32,7 @@ def write_data(sample: Path, path: Path, kind: str, size_bytes: int) -> None:
 
 
 def with_shoestring(path: str, tokenizer) -> int:
-    from shoestring.config.data import DataConfig
+    from shoestring.config.settings import DataConfig
     from shoestring.data import prepare
 
     corpus = prepare([path], tokenizer, DataConfig(), seed=0, context_tokens=None)

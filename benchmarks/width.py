@@ -20,8 +20,8 @@ from unittest import mock
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import shoestring
-from shoestring import checkpoint
 from shoestring.terminal import notes
+from shoestring.training import checkpoint
 
 LLAMA = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "num_attention_heads": 4}
 LLAMA |= {"num_key_value_heads": 2, "head_dim": 32}

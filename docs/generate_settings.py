@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shoestring.cli import COMMANDS, parse
 from shoestring.config import SECTIONS, flag
-from shoestring.config.section import default_text
+from shoestring.config.settings import default_text
 
 PAGE = Path(__file__).with_name("settings.md")
 MARK = "<!-- generate_settings.py writes the rest of this page from src/shoestring/config. -->\n"

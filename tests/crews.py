@@ -11,11 +11,11 @@ from runs import PLAIN
 
 import shoestring
 from shoestring.config import Config
-from shoestring.parallel.exchange import CompressedSync
-from shoestring.parallel.seat import RankInfo
-from shoestring.run import launch
-from shoestring.run_folder import RunFolder
+from shoestring.distributed.compressed_sync import CompressedSync
+from shoestring.distributed.groups import RankInfo
+from shoestring.run_dir import RunFolder
 from shoestring.terminal import notes
+from shoestring.training import run as launch
 
 FORKING = multiprocessing.get_context("forkserver")
 FORKING.set_forkserver_preload(["shoestring.commands.train", "pytest", "transformers.models.gpt2.modeling_gpt2"])

@@ -21,8 +21,8 @@ from sittings import sit
 from tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 
 import shoestring
+from shoestring.distributed.groups import ProcessGroups
 from shoestring.models.h3 import H3Config, H3ForCausalLM
-from shoestring.parallel.crew import ProcessGroups
 
 SEED, COMMITTED_DRAWS = 2815, 22
 ROWS, STEP_ROWS, STEPS = 9, 4, 5  # so step 3 has one row, which leaves replicas idle

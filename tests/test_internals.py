@@ -10,9 +10,9 @@ import torch
 from tiny import tiny_config
 from transformers import AutoModelForCausalLM
 
-from shoestring import internals
-from shoestring.models import attention
-from shoestring.models.build import from_config
+from shoestring import compat
+from shoestring.modeling import attention
+from shoestring.modeling.build import from_config
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_no_other_module_reaches_for_a_private_name():
         return name.startswith("_") and not name.endswith("__")
 
     found = []
-    for path in set(Path(internals.__file__).parent.rglob("*.py")) - {Path(internals.__file__)}:
+    for path in set(Path(compat.__file__).parent.rglob("*.py")) - {Path(compat.__file__)}:
         nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
         own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_exit"}
         own |= {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
@@ -48,50 +48,50 @@ def test_no_other_module_reaches_for_a_private_name():
 
 
 def test_the_tracer_records_marks_and_no_operators():
-    internals.start_tracing_marks(on_gpu=False)
+    compat.start_tracing_marks(on_gpu=False)
     with torch.profiler.record_function("mark"):
         torch.ones(2).sum()
-    assert [event.name() for event in internals.stop_tracing().events()] == ["mark"]
+    assert [event.name() for event in compat.stop_tracing().events()] == ["mark"]
 
 
 def test_a_tensor_can_be_made_without_values():
     class Asked(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda cls, func, *_: pytest.fail(f"{func} was run"))
 
-    made = internals.tensor_without_values(Asked, torch.empty(2**30, 2**10, device="meta"))
+    made = compat.tensor_without_values(Asked, torch.empty(2**30, 2**10, device="meta"))
     assert (type(made), made.shape, made.device.type) == (Asked, (2**30, 2**10), "cpu")
 
 
 def test_a_mixtures_experts_get_their_published_names():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(tiny_config("mixtral"))
-    names = internals.revert_weight_names(model, model.state_dict())
+    names = compat.revert_weight_names(model, model.state_dict())
     assert "model.layers.0.block_sparse_moe.experts.3.w1.weight" in names
-    assert set(map(internals.renamer(model), names)) == model.state_dict().keys()
+    assert set(map(compat.renamer(model), names)) == model.state_dict().keys()
 
 
 def test_a_model_says_how_it_takes_a_cache_and_what_stays_in_fp32():
     model = from_config(tiny_config())
-    assert internals.cache_argument() in inspect.signature(model.forward).parameters
-    assert internals.fp32_modules(model) == set()
+    assert compat.cache_argument() in inspect.signature(model.forward).parameters
+    assert compat.fp32_modules(model) == set()
 
 
 def test_an_embeddings_gradient_keeps_its_repeated_rows():
     table = torch.nn.Embedding(5, 2, sparse=True)
     (gradient,) = torch.autograd.grad(table(torch.tensor([3, 1, 3])).sum(), table.weight)
-    rows, values = internals.sparse_rows(gradient)
+    rows, values = compat.sparse_rows(gradient)
     assert (rows.tolist(), values.tolist()) == ([3, 1, 3], [[1, 1]] * 3)
 
 
 def test_one_graph_serves_any_length(graphs):
     double = torch.compile(lambda table: 2 * table, dynamic=False, backend=graphs.backend)
     for length in (3, 5, 8):
-        double(internals.any_length(torch.ones(length, 4)))
+        double(compat.any_length(torch.ones(length, 4)))
     assert len(graphs) == 1
 
 
 def test_a_function_may_have_more_graphs_than_torch_allows_by_default(graphs):
-    internals.prepare_compiler()
+    compat.prepare_compiler()
     double = torch.compile(lambda table: 2 * table, dynamic=False, backend=graphs.backend)
     for length in range(2, 14):
         double(torch.ones(length))
@@ -101,15 +101,15 @@ def test_a_function_may_have_more_graphs_than_torch_allows_by_default(graphs):
 def test_a_compilers_failure_is_told_from_any_other(graphs):
     with pytest.raises(Exception, match="division") as failure:
         torch.compile(lambda table: 2 * table, backend=lambda *_: 1 / 0)(torch.ones(2))
-    assert internals.is_compiler_failure(failure.value) and not internals.is_compiler_failure(RuntimeError())
+    assert compat.is_compiler_failure(failure.value) and not compat.is_compiler_failure(RuntimeError())
 
 
 def test_a_config_names_its_attention():
     model = AutoModelForCausalLM.from_config(tiny_config(), attn_implementation="eager")
     config = copy.copy(model.config)
-    internals.name_attention(config, "sdpa")
-    assert [internals.attention_name(each) for each in (model.config, config)] == ["eager", "sdpa"]
-    assert internals.supports_flex(model)
+    compat.name_attention(config, "sdpa")
+    assert [compat.attention_name(each) for each in (model.config, config)] == ["eager", "sdpa"]
+    assert compat.supports_flex(model)
 
 
 def test_gptj_gets_the_causal_kernel_in_every_release(monkeypatch):

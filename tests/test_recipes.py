@@ -37,7 +37,7 @@ def workspace(tmp_path, monkeypatch):
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_recipe_runs(recipe, monkeypatch):
     hub = Mock(**{"create_repo.return_value.repo_id": "me/my-model"})
-    monkeypatch.setattr("shoestring.models.pushing.HfApi", lambda: hub)
+    monkeypatch.setattr("shoestring.exporting.HfApi", lambda: hub)
     save_tiny_model("tiny", FAMILIES.get(recipe.stem, "llama"))
     own = yaml.safe_load(recipe.read_text())
     tiny = TINY | {"model": "tiny", "data": "user/bot/vault"} | CHANGES.get(recipe.stem, {})

@@ -16,7 +16,7 @@ from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
 from shoestring.config import SECTION_OF, SECTIONS, flag, unknown_setting
-from shoestring.config.section import Seconds, default_text
+from shoestring.config.settings import Seconds, default_text
 from shoestring.errors import ShoestringError, UserError
 from shoestring.terminal import note, show
 
@@ -120,7 +120,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         name, settings = parse(sys.argv[1:] if argv is None else argv)
         as_json = settings.pop("json", False)
         name = "import_config" if name == "import" else name  # a keyword of Python
-        module = importlib.import_module(f"shoestring.commands.{name}")
+        module = importlib.import_module("shoestring.exporting" if name == "export" else f"shoestring.commands.{name}")
         module.display(getattr(module, name)(**settings), as_json)
     except ShoestringError as error:
         note(str(error))

@@ -1,9 +1,20 @@
-"""What the device, its driver and this build of torch can do, and the settings that a process makes for them.
+"""Faster fp32 products on a CPU that has bf16 but no AMX. On AMD's, oneDNN runs them twice as fast as MKL.
+
+They serve `eval`, whose default is fp32. Training on such a CPU is in bf16 unless fp32 is asked for, and then keeps
+MKL's sums, which have half the rounding error.
+
+What becomes of the memory that a step on a CPU frees. Only glibc's malloc is told.
+
+Left to itself, malloc hands most of it back to the system, and each page costs a fault when the next step takes it
+again: up to a quarter of that step's time. The rest it keeps for good, in holes that can take a run past its budget.
+
+What the device, its driver and this build of torch can do, and the settings that a process makes for them.
 
 The planner asks once, through `cpu_backend` or `gpu_backend`, and writes what follows into the plan. So a missing
 kernel or compiler is known before any weight loads.
 """
 
+import ctypes
 import importlib.util
 import mmap
 import os
@@ -12,10 +23,12 @@ import shutil
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -241,3 +254,77 @@ class PinnedMemory:
 def _unpin(device: torch.device, address: int, _pages_kept_alive: mmap.mmap) -> None:
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
+
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# Any change stops malloc from adjusting the thresholds itself. These are where it would have ended.
+_ORDINARY = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25}
+# Larger blocks still go back at once: kept, they would find no hole of their size, and the heap would grow for good.
+_KEEPING = _ORDINARY | {_TRIM_THRESHOLD: -1}
+_SPARING = {_TRIM_THRESHOLD: 2**24, _MMAP_THRESHOLD: 2**20}  # only slices' temporaries are kept
+
+
+class MallocPolicy:
+    def __init__(self, device: Device, reusable_bytes: int) -> None:
+        self._libc = ctypes.CDLL(None) if device == "cpu" and platform.libc_ver()[0] == "glibc" else None
+        self._reusable_bytes, self._limit_bytes = reusable_bytes, 0
+
+    def low_memory(self) -> AbstractContextManager[None]:
+        """For placing weights: what is parked on the disk must not go on taking RAM."""
+        return self._under(_SPARING, 0)
+
+    def caching(self) -> AbstractContextManager[None]:
+        """For steps: freed memory is kept until the process has grown by `reusable_bytes`."""
+        if not self._reusable_bytes:
+            return self.low_memory()
+        return self._under(_KEEPING, psutil.Process().memory_info().rss + self._reusable_bytes)
+
+    def hand_back_excess(self) -> None:
+        if self._libc and psutil.Process().memory_info().rss > self._limit_bytes:
+            self._libc.malloc_trim(0)
+
+    @contextmanager
+    def _under(self, options: dict[int, int], limit_bytes: int) -> Iterator[None]:
+        self._limit_bytes = limit_bytes
+        self._tell(options)
+        try:
+            yield
+        finally:
+            self._limit_bytes = 0
+            self._tell(_ORDINARY)
+            self.hand_back_excess()
+
+    def _tell(self, options: dict[int, int]) -> None:
+        if self._libc:
+            for option, value in options.items():
+                self._libc.mallopt(option, value)
+
+
+_SIDE = 256
+
+
+def fastest_fp32_products() -> AbstractContextManager[None]:
+    return _through_onednn(_computes_in_fp32())
+
+
+@contextmanager
+def _through_onednn(wanted: bool) -> Iterator[None]:
+    """torch takes that route only when it is allowed to round to bf16, which oneDNN does only with AMX."""
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = products.fp32_precision
+    products.fp32_precision = "bf16" if wanted else before
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+@cache
+def _computes_in_fp32() -> bool:
+    """Tried too, since a later oneDNN might round on other processors."""
+    features = torch.cpu.get_capabilities()
+    if not features.get("avx512_bf16") or features.get("amx_bf16"):
+        return False
+    values = torch.arange(_SIDE**2).sin().view(_SIDE, _SIDE)
+    with _through_onednn(True):
+        return torch.equal(values @ torch.eye(_SIDE), values)

@@ -8,10 +8,10 @@ import torch
 from tiny import save_tiny_model, tiny_tokenizer
 
 from shoestring import cli
-from shoestring.config.outputs import ReportConfig
-from shoestring.report.heat_maps import HeatMap, freezing_map
+from shoestring.config.settings import ReportConfig
 from shoestring.report.reporter import Reporter
-from shoestring.run_folder import RunFolder
+from shoestring.report.samples import HeatMap, freezing_map
+from shoestring.run_dir import RunFolder
 
 TEXT = "Tea $is$ <b>ready</b>."
 

@@ -4,12 +4,12 @@ from chunked_oracle import Naive
 from tiny import save_tiny_model, tiny_tokenizer
 
 import shoestring
-from shoestring.config.sections import ModelConfig
+from shoestring.config.settings import ModelConfig
 from shoestring.errors import UserError
-from shoestring.models.build import meta_model
-from shoestring.models.load import load_model
-from shoestring.models.probe import probe_model
-from shoestring.models.source import find_model
+from shoestring.modeling.build import meta_model
+from shoestring.modeling.load import load_model
+from shoestring.modeling.probe import probe_model
+from shoestring.modeling.resolve import find_model
 
 IDS = torch.randint(3, 259, (2, 23), generator=torch.Generator().manual_seed(0))
 

@@ -7,7 +7,7 @@ from tiny import tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from shoestring.config.data import DataConfig
+from shoestring.config.settings import DataConfig
 from shoestring.data import prepare
 
 

@@ -6,7 +6,7 @@ from tiny import tiny_tokenizer
 
 from shoestring import UserError
 from shoestring.data import IGNORE_INDEX, holdout
-from shoestring.data.packing import pack_tightly
+from shoestring.data.dataset import pack_tightly
 
 TOKENIZER = tiny_tokenizer()
 

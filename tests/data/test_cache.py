@@ -8,8 +8,9 @@ import pytest
 from tiny import CHATML, tiny_tokenizer
 
 from shoestring import ShoestringError, UserError
-from shoestring.config.data import DataConfig
-from shoestring.data import absolute, cache, cache_folder
+from shoestring.config.settings import DataConfig
+from shoestring.data import absolute, cache
+from shoestring.data import cache as cache_folder
 
 
 @pytest.fixture

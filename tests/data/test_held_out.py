@@ -12,7 +12,7 @@ from tiny import tiny_tokenizer
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.data import DataConfig
+from shoestring.config.settings import DataConfig
 from shoestring.data import prepare
 
 # It shows reasoning only in the last reply, so that a conversation needs an example for each.

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from shoestring import UserError
-from shoestring.data import hub, remote
+from shoestring.data import resolve
 
 
 @pytest.fixture
@@ -142,10 +142,10 @@ def test_files_named_for_splits_are_not_trained_on(load, write):
 @pytest.mark.parametrize("name", ["missing.txt", "missing", "private/plans.csv", "notes/missing", "./a/b", "*.md"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(load, write, monkeypatch, name):
     write("notes/a.md", "words")
-    monkeypatch.setattr(hub, "dataset_source", None)
+    monkeypatch.setattr(resolve, "dataset_source", None)
     with pytest.raises(UserError, match="Cannot find"):
         load(name)
-    assert hub.is_dataset("owner/name:config")
+    assert resolve.is_dataset("owner/name:config")
 
 
 def test_a_download_goes_through_the_users_proxy_and_may_take_any_time(learned, server, monkeypatch):
@@ -154,4 +154,4 @@ def test_a_download_goes_through_the_users_proxy_and_may_take_any_time(learned, 
     url = f"{server.url}/a.txt"
     server.pages[url] = b"words"  # only a proxy is asked for the whole address
     assert learned(url) == ["words<eos>"]
-    assert remote._open(url)[0].client_kwargs["timeout"].total is None
+    assert resolve._open(url)[0].client_kwargs["timeout"].total is None

@@ -5,8 +5,9 @@ import pytest
 from tiny import tiny_tokenizer
 
 from shoestring import UserError
-from shoestring.config.data import DataConfig
-from shoestring.data import IGNORE_INDEX, evaluation_rows, files, tokens
+from shoestring.config.settings import DataConfig
+from shoestring.data import IGNORE_INDEX, evaluation_rows, readers
+from shoestring.data import text as tokens
 
 
 def prose(length, words=("the", " cat", " sat", ".", "\n", "\n\n", "  ", " 12345", "'s", " é", "日本語", "\t")):
@@ -73,7 +74,7 @@ def test_each_piece_begins_with_the_models_bos(load, write, merging_tokenizer):
 )
 def test_a_long_file_gets_the_ids_of_the_whole(load, write, merging_tokenizer, monkeypatch, kind, text):
     monkeypatch.setattr(tokens, "PIECE_CHARS", 500)
-    monkeypatch.setattr(files, "_BLOCK_CHARS", 3001)
+    monkeypatch.setattr(readers, "_BLOCK_CHARS", 3001)
     tokenizer = merging_tokenizer(kind, text)
     ((_, ids, _),) = load(write("long.txt", text), tokenizer=tokenizer, seq_len=10**6).examples()
     assert ids.tolist() == [*tokenizer.encode(text), 0]

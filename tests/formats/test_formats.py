@@ -12,11 +12,10 @@ from tiny import save_tiny_model
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.sections import ModelConfig
-from shoestring.models import formats
-from shoestring.models.build import meta_model
-from shoestring.models.formats import files
-from shoestring.models.source import find_model
+from shoestring.config.settings import ModelConfig
+from shoestring.contrib import legacy_checkpoints
+from shoestring.modeling.build import meta_model
+from shoestring.modeling.resolve import find_model
 
 
 @pytest.fixture(scope="module")
@@ -119,9 +118,9 @@ def test_a_tar_is_read_in_place_one_file_at_a_time(form, one_file, gptj, tmp_pat
         loaded.extend(value for value in values if isinstance(value, torch.Tensor) and not value.is_meta)
         return content
 
-    monkeypatch.setattr(files.torch, "load", counting)
+    monkeypatch.setattr(legacy_checkpoints.torch, "load", counting)
     source = find_model(str(tar), ModelConfig())
-    tensors, scratch = formats.read(source.files, meta_model(source.config)), source.files.folder
+    tensors, scratch = legacy_checkpoints.read(source.files, meta_model(source.config)), source.files.folder
     assert not loaded and not list(scratch.glob("*.pt"))
     assert tensors["transformer.h.1.mlp.fc_in.weight"][...].shape == (128, 32) and len(loaded) == one_file
     del source, tensors

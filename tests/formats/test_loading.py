@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Llam
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.sections import ModelConfig
-from shoestring.models import random_start
-from shoestring.models.load import load_model
-from shoestring.models.naming import meta_copy, to_checkpoint_keys
-from shoestring.models.source import find_model
+from shoestring.config.settings import ModelConfig
+from shoestring.modeling import build
+from shoestring.modeling.lazy_load import meta_copy, to_checkpoint_keys
+from shoestring.modeling.load import load_model
+from shoestring.modeling.resolve import find_model
 
 
 def loaded(folder, dtype=torch.float32, **settings):
@@ -76,7 +76,7 @@ def test_published_tensors_are_those_that_transformers_saves(family, tmp_path):
 
 def test_random_weights_have_their_spread_whatever_the_threads(tmp_path, monkeypatch):
     tiny_config(hidden_size=64, initializer_range=0.5).save_pretrained(tmp_path)
-    monkeypatch.setattr(random_start, "PIECE_VALUES", 512)
+    monkeypatch.setattr(build, "PIECE_VALUES", 512)
     alone, _ = loaded(tmp_path, from_scratch=True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     torch.testing.assert_close(loaded(tmp_path, from_scratch=True)[0], alone, rtol=0, atol=0)
@@ -131,7 +131,7 @@ def test_a_cached_model_loads_without_a_note_when_the_hub_is_out_of_reach(llama,
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub.HfApi, "list_repo_tree", unreachable)
     monkeypatch.setattr(huggingface_hub.HfApi, "repo_info", unreachable)
-    monkeypatch.setattr("shoestring.models.hub.hf_hub_download", unreachable)
+    monkeypatch.setattr("shoestring.modeling.hub.hf_hub_download", unreachable)
     model = load_model(source, torch.float32)
     assert torch.equal(model.lm_head.weight, oracle.load(llama).lm_head.weight)
     assert "Hub" not in capsys.readouterr().err

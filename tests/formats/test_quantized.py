@@ -16,9 +16,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.sections import ModelConfig
-from shoestring.models import load
-from shoestring.models.source import find_model
+from shoestring.config.settings import ModelConfig
+from shoestring.modeling import load
+from shoestring.modeling.resolve import find_model
 
 FP8 = torch.float8_e4m3fn
 WHOLE = 10**6  # a block's side that spans any matrix
@@ -29,7 +29,7 @@ QUERY = "model.layers.0.self_attn.q_proj"
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
     """Tiny matrices are then decoded in several slices, as real ones are."""
-    monkeypatch.setattr("shoestring.models.quantized._SLICE_VALUES", 480, raising=False)
+    monkeypatch.setattr("shoestring.modeling.quantized._SLICE_VALUES", 480, raising=False)
 
 
 def loaded(folder, dtype=torch.float32):

@@ -11,13 +11,13 @@ from tiny import VOCABULARY, tiny_tokenizer
 
 import shoestring
 from shoestring import UserError
-from shoestring.config.sections import ModelConfig
-from shoestring.models.build import meta_model
+from shoestring.config.settings import ModelConfig
+from shoestring.modeling.build import meta_model
+from shoestring.modeling.load import load_model
+from shoestring.modeling.probe import probe_model
+from shoestring.modeling.resolve import find_model
 from shoestring.models.h3 import H3Config, H3ForCausalLM
-from shoestring.models.h3.ssm import Diagonal, Shift
-from shoestring.models.load import load_model
-from shoestring.models.probe import probe_model
-from shoestring.models.source import find_model
+from shoestring.models.h3.model import Diagonal, Shift
 
 WIDTH, DEPTH, HEADS, ATTENDS = 16, 3, 2, 1
 SIZE = f"h3:width={WIDTH},layers={DEPTH},heads={HEADS},attention={ATTENDS}"
@@ -170,7 +170,7 @@ def test_what_a_checkpoint_does_not_say_is_never_guessed(tokenizer, tmp_path):
 
 
 def test_a_published_size_is_known_by_its_shapes(tmp_path, monkeypatch):
-    monkeypatch.setattr("shoestring.models.hub.commit_of", lambda *_: None)
+    monkeypatch.setattr("shoestring.modeling.hub.commit_of", lambda *_: None)
     names = [f"layers.{index}.mlp.fc1.weight" for index in range(12)]
     names += ["layers.6.mixer.Wqkv.weight", "layers.0.mixer.kernel.kernel.B"]
     tensors = dict.fromkeys(names, torch.zeros(1)) | {

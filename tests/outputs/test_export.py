@@ -13,8 +13,7 @@ from tiny import save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shoestring
-from shoestring import ShoestringError, UserError
-from shoestring.commands import export
+from shoestring import ShoestringError, UserError, exporting
 
 
 def weights(folder):
@@ -71,7 +70,7 @@ def test_nothing_is_overwritten(llama, tmp_path):
 
 
 def test_a_failed_or_wrong_export_leaves_nothing(llama, tmp_path, monkeypatch):
-    write = export.write_shards
+    write = exporting.write_shards
 
     def full_disk(*_):
         raise OSError(28, "No space left on device")
@@ -80,7 +79,7 @@ def test_a_failed_or_wrong_export_leaves_nothing(llama, tmp_path, monkeypatch):
         write(folder, model, [{name: tensor for name, tensor in next(shards).items() if "lm_head" not in name}], *rest)
 
     for writer, message in ((full_disk, "No space left"), (lossy, "another lm_head.weight")):
-        monkeypatch.setattr(export, "write_shards", writer)
+        monkeypatch.setattr(exporting, "write_shards", writer)
         with pytest.raises(ShoestringError, match=message):
             shoestring.export(llama, tmp_path / "out")
         assert not list(tmp_path.iterdir())

@@ -11,9 +11,8 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import shoestring
-from shoestring import UserError, cli
-from shoestring.generation import seating, speaker
-from shoestring.generation.spelling import IncrementalDetokenizer
+from shoestring import UserError, cli, generation
+from shoestring.generation import IncrementalDetokenizer
 
 GREEDY = {"temperature": 0, "echo": False}
 
@@ -142,7 +141,7 @@ def test_an_empty_prompt_works_and_a_broken_one_is_refused(llama):
 
 
 def test_a_model_too_large_for_the_gpu_runs_unrounded_on_the_cpu(taught, lesson, monkeypatch, capsys):
-    detect, generate, dtypes = seating.detect, LlamaForCausalLM.generate, []
+    detect, generate, dtypes = generation.detect, LlamaForCausalLM.generate, []
 
     def small_gpu(placement):
         found = detect(placement)
@@ -155,7 +154,7 @@ def test_a_model_too_large_for_the_gpu_runs_unrounded_on_the_cpu(taught, lesson,
             raise torch.OutOfMemoryError
         generate(model, ids, **options)
 
-    monkeypatch.setattr(seating, "detect", small_gpu)
+    monkeypatch.setattr(generation, "detect", small_gpu)
     monkeypatch.setattr(LlamaForCausalLM, "generate", overflowing)
     assert shoestring.generate(taught, "Tea?", **GREEDY) == lesson[1]["content"]
     assert dtypes == [torch.float32] * 2
@@ -165,16 +164,16 @@ def test_a_model_too_large_for_the_gpu_runs_unrounded_on_the_cpu(taught, lesson,
 def test_models_that_do_not_fit_together_take_turns(taught, lesson, monkeypatch, capsys):
     settings = GREEDY | {"compare": True, "max_tokens": 20, "device": "cpu"}
     together = shoestring.chat(taught, ["Tea?", "More?"], **settings)
-    detect, load, loaded = seating.detect, speaker.load_for_inference, weakref.WeakSet()
+    detect, load, loaded = generation.detect, generation.load_for_inference, weakref.WeakSet()
 
     def alone(*arguments):
         assert not loaded
         loaded.add(model := load(*arguments))
         return model
 
-    monkeypatch.setattr(speaker, "load_for_inference", alone)
+    monkeypatch.setattr(generation, "load_for_inference", alone)
     room = int(1.5 * (taught / "model" / "model.safetensors").stat().st_size)
-    monkeypatch.setattr(seating, "detect", lambda placement: replace(detect(placement), host_budget_bytes=room))
+    monkeypatch.setattr(generation, "detect", lambda placement: replace(detect(placement), host_budget_bytes=room))
     in_turns = shoestring.chat(taught, ["Tea?", "More?"], **settings)
     assert [(reply, reply.base) for reply in in_turns] == [(reply, reply.base) for reply in together]
     assert "for its turn" in capsys.readouterr().err

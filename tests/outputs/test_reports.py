@@ -9,10 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shoestring
 from shoestring import ShoestringError, UserError
-from shoestring.config.outputs import ReportConfig
-from shoestring.report import reporter, trackers
+from shoestring.config.settings import ReportConfig
+from shoestring.report import reporter
+from shoestring.report import reporter as trackers
 from shoestring.report.reporter import Reporter
-from shoestring.run_folder import RunFolder
+from shoestring.run_dir import RunFolder
 
 MARKUP = "é<script>a</script>&lt;\x1b"
 

@@ -46,7 +46,9 @@ def launch(tied, eleven, tmp_path):
         while not metrics.exists() or metrics.read_text().count("\n") < 7:
             assert process.poll() is None and time.monotonic() < deadline, process.stderr.read()
             time.sleep(0.005)
-        workers = [child for child in process.children(recursive=True) if "shoestring.run.worker" in child.cmdline()]
+        workers = [
+            child for child in process.children(recursive=True) if "shoestring.training.workers" in child.cmdline()
+        ]
         assert len(workers) == 2
         return process, workers
 

@@ -18,12 +18,11 @@ from runs import column, saved_steps
 
 from shoestring import ShoestringError
 from shoestring.config import Config
-from shoestring.parallel import network, supervisor
-from shoestring.parallel.circle import News
-from shoestring.parallel.crew import ProcessGroups
-from shoestring.parallel.seat import RankInfo
-from shoestring.planning.hardware import detect
-from shoestring.run import setup
+from shoestring.distributed import launch
+from shoestring.distributed.groups import ProcessGroups, RankInfo
+from shoestring.distributed.launch import News
+from shoestring.planner.hardware import detect
+from shoestring.training import setup
 
 TRAIN = "train model chats.jsonl --out run --steps 100000 --device cpu --compile off --holdout 0"
 
@@ -87,21 +86,21 @@ def test_a_save_outlasts_its_launcher_and_a_resume_looks_for_each_machines_own_f
 def test_a_silent_machine_is_noted_and_then_given_up(capsys):
     news = News(heard_at=time.monotonic() - 3600)
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as waiting:
-        assert supervisor._watch([waiting], [], news) == [None]
+        assert launch._watch([waiting], [], news) == [None]
         waiting.kill()
     assert "does not answer" in capsys.readouterr().err
     with pytest.raises(ShoestringError, match="has not answered"):
-        supervisor._raise_unless_a_restart_may_help([{}], news)
+        launch._raise_unless_a_restart_may_help([{}], news)
 
 
 def test_a_worker_that_only_lost_its_peer_is_not_blamed():
     crash = {"time": 0, "crash": "Traceback:\nRuntimeError: [pair.cc:553] Connection closed by peer [10.0.0.2]:1746.\n"}
-    assert supervisor._cause([RankInfo(0, 2, 0, 1, "")], [1], [crash]) == ("Another worker died", "")
+    assert launch._cause([RankInfo(0, 2, 0, 1, "")], [1], [crash]) == ("Another worker died", "")
 
 
 def test_the_interface_follows_the_route():
-    address = network.address_toward("127.0.0.1")
-    assert address in [entry.address for entry in psutil.net_if_addrs()[network.interface_with(address)]]
+    address = launch.address_toward("127.0.0.1")
+    assert address in [entry.address for entry in psutil.net_if_addrs()[launch.interface_with(address)]]
 
 
 def test_unlike_machines_plan_for_what_both_have(monkeypatch):

@@ -7,8 +7,7 @@ from crews import exchange_random_steps, on_workers, resume_on, train_on
 from runs import SEQ_LEN, adamw, assert_matches, assert_same, column, examples_by_step, saved_steps, weights
 
 from shoestring.config import Config
-from shoestring.parallel.codec import Codec
-from shoestring.parallel.exchange import SyncMethod
+from shoestring.distributed.compressed_sync import Codec, SyncMethod
 
 FIVE_ROWS = {"batch_tokens": 5 * SEQ_LEN}
 

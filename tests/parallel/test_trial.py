@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from shoestring import ShoestringError
-from shoestring.config.sections import ParallelConfig
-from shoestring.parallel import seat, supervisor
-from shoestring.parallel.crew import Group, ProcessGroups
-from shoestring.run import worker
+from shoestring.config.settings import ParallelConfig
+from shoestring.distributed import groups, launch
+from shoestring.distributed.groups import Group, ProcessGroups
+from shoestring.training import workers
 
 # A worker on a board where nothing arrives unless the variable is set, or on one where nothing ever does.
 STAND_IN_WORKER = """
@@ -35,24 +35,24 @@ def first_of_two(sum_over_gpus, other_succeeds=True):
 
 def test_the_trial_fails_on_a_hang_on_wrong_values_and_on_another_workers_failure(monkeypatch):
     cpu, released = torch.device("cpu"), threading.Event()
-    assert seat.can_exchange(first_of_two(lambda own: own + 2), cpu)
-    assert not seat.can_exchange(first_of_two(lambda own: own), cpu)
-    assert not seat.can_exchange(first_of_two(lambda own: own + 2, other_succeeds=False), cpu)
-    monkeypatch.setattr(seat, "_TRIAL_SECONDS_A_WORKER", 0.05)
-    assert not seat.can_exchange(first_of_two(lambda own: own + 2 * released.wait()), cpu)
+    assert groups.can_exchange(first_of_two(lambda own: own + 2), cpu)
+    assert not groups.can_exchange(first_of_two(lambda own: own), cpu)
+    assert not groups.can_exchange(first_of_two(lambda own: own + 2, other_succeeds=False), cpu)
+    monkeypatch.setattr(groups, "_TRIAL_SECONDS_A_WORKER", 0.05)
+    assert not groups.can_exchange(first_of_two(lambda own: own + 2 * released.wait()), cpu)
     released.set()
 
 
 def test_a_worker_whose_gpus_cannot_exchange_says_so_instead_of_training(tmp_path, monkeypatch):
-    job = {"seat": vars(seat.RankInfo(0, 2, 0, 2, "")), "on_gpu": True, "outcome": str(tmp_path / "outcome.json")}
+    job = {"seat": vars(groups.RankInfo(0, 2, 0, 2, "")), "on_gpu": True, "outcome": str(tmp_path / "outcome.json")}
     monkeypatch.setattr(io, "FileIO", lambda *_, **__: io.BytesIO(json.dumps(job).encode()))
     monkeypatch.setattr(sys, "stdin", mock.Mock())
-    monkeypatch.setattr(worker, "_heed_the_supervisor", lambda *_: None)
+    monkeypatch.setattr(workers, "_heed_the_supervisor", lambda *_: None)
     monkeypatch.setattr(os, "_exit", lambda _status: None)
-    monkeypatch.setattr(seat.RankInfo, "join", lambda *_: ProcessGroups(first_of_two(lambda own: own)))
+    monkeypatch.setattr(groups.RankInfo, "join", lambda *_: ProcessGroups(first_of_two(lambda own: own)))
     monkeypatch.setattr(torch.cuda, "set_device", lambda _device: None)
     monkeypatch.setattr(torch, "full", lambda shape, value, device: torch.zeros(shape) + value)
-    worker.main()
+    workers.main()
     assert json.loads((tmp_path / "outcome.json").read_text()) == {"cannot_exchange": True}
 
 
@@ -62,7 +62,7 @@ def test_the_workers_start_again_without_peer_to_peer_copies(tmp_path, monkeypat
     monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
 
     def supervise(curable):
-        return supervisor.supervise("stand_in_worker", {"curable": curable}, 2, ParallelConfig(max_restarts=0), [])
+        return launch.supervise("stand_in_worker", {"curable": curable}, 2, ParallelConfig(max_restarts=0), [])
 
     assert supervise(curable=True) == {"again": False}
     assert "through RAM" in capsys.readouterr().err

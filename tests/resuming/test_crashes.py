@@ -19,8 +19,8 @@ from crews import FORKING
 from runs import PLAIN, SEQ_LEN, assert_same, column, saved_steps, signalled_at, stop_at, train
 
 import shoestring
-from shoestring.evaluate import Evaluation
-from shoestring.run import session
+from shoestring.training import trainer
+from shoestring.training.evaluate import Evaluation
 
 SETTINGS = PLAIN | {
     "shuffle": True,
@@ -113,7 +113,7 @@ def test_a_closed_terminal_still_saves(llama, chats, tmp_path, monkeypatch):
 
 
 def test_the_last_step_is_saved_before_it_is_evaluated(llama, chats, tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "evaluate", mock.Mock(side_effect=[Evaluation(1.0, 0, 1), KeyboardInterrupt]))
+    monkeypatch.setattr(trainer, "evaluate", mock.Mock(side_effect=[Evaluation(1.0, 0, 1), KeyboardInterrupt]))
     with pytest.raises(KeyboardInterrupt):
         train(llama, chats, tmp_path / "run", holdout=0.2, keep=1, steps=3)
     assert saved_steps(tmp_path / "run") == [3]

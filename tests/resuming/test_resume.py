@@ -26,12 +26,13 @@ from tiny import save_tiny_model
 
 import shoestring
 from shoestring.config import Config
-from shoestring.config.sections import CheckpointConfig
-from shoestring.evaluate import Evaluation, Score
-from shoestring.parallel.crew import ProcessGroups
-from shoestring.run import launch, session
-from shoestring.run.cadence import save_interval_seconds
-from shoestring.run_folder import RunFolder
+from shoestring.config.settings import CheckpointConfig
+from shoestring.distributed.groups import ProcessGroups
+from shoestring.run_dir import RunFolder
+from shoestring.training import run as launch
+from shoestring.training import trainer
+from shoestring.training.checks import save_interval_seconds
+from shoestring.training.evaluate import Evaluation, Score
 
 # Six steps an epoch, reshuffled for each.
 SHUFFLED = {
@@ -246,7 +247,7 @@ def test_the_newest_and_the_best_are_kept(llama, chats, tmp_path, capsys):
 
 def test_a_run_that_did_harm_says_so(llama, chats, tmp_path, monkeypatch, capsys):
     scores = [Evaluation.of({"chats": Score(loss, 0, 1)}) for loss in (2.0, 3.0, 2.5, 4.0, 2.5)]
-    monkeypatch.setattr(session, "evaluate", mock.Mock(side_effect=scores))
+    monkeypatch.setattr(trainer, "evaluate", mock.Mock(side_effect=scores))
     train(llama, chats, tmp_path / "run", steps=3, holdout=0.2, keep=1, eval_every=1)
     assert "higher than before training" in capsys.readouterr().err
 

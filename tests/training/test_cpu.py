@@ -14,9 +14,10 @@ from tiny import VOCABULARY, save_tiny_model
 from transformers import AttentionInterface
 
 import shoestring
-from shoestring.engine import kernels, onednn, weight
-from shoestring.models import documents
-from shoestring.optim import rule
+from shoestring import device
+from shoestring.engine import kernels, params
+from shoestring.modeling import attention
+from shoestring.optim import rules
 
 # In a process of its own, since what malloc does depends on all that went before.
 HEAP_SCRIPT = """
@@ -65,7 +66,7 @@ def test_a_large_vocabulary_stays_within_the_planned_ram(tmp_path, family, compu
 
 
 def test_a_loss_and_gradients_summed_in_slices_match_the_oracle(llama, chats, tmp_path, monkeypatch):
-    for module in (kernels, weight):
+    for module in (kernels, params):
         monkeypatch.setattr(module, "CPU_SLICE_VALUES", 3 * VOCABULARY)
     run = train(llama, chats, tmp_path / "run", micro_batch=1, device="cpu")
     assert_matches(run, oracle.train(llama, examples_by_step(llama, chats), adamw))
@@ -75,7 +76,7 @@ def test_the_norm_of_large_gradients_in_bf16_is_that_in_double():
     torch.manual_seed(0)
     gradients = [torch.randn(shape).bfloat16() for shape in ((3, 400, 700), (2, 300_000), (900,), ())]
     expected = sum(gradient.double().square().sum() for gradient in gradients)
-    assert rule.squared_norm(gradients).item() == pytest.approx(expected.item(), rel=1e-5)
+    assert rules.squared_norm(gradients).item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("compiles", ["off", "on"])
@@ -98,7 +99,7 @@ def test_short_and_long_documents_in_bf16_match_attention_in_double(autocast):
     upstream, module = torch.randn(1, len(document), 4, 16).bfloat16(), SimpleNamespace(num_key_value_groups=2)
     with torch.autocast("cpu", enabled=autocast):
         given = [tensor.float() if autocast else tensor for tensor in tensors]
-        output = AttentionInterface()[documents.NAME](module, *given, mask)[0]
+        output = AttentionInterface()[attention.NAME](module, *given, mask)[0]
     expected = F.scaled_dot_product_attention(*(t.double() for t in tensors), mask, enable_gqa=True).transpose(1, 2)
     assert output.dtype == torch.bfloat16
     ours, exact = ((each, *torch.autograd.grad(each, tensors, upstream.to(each))) for each in (output, expected))
@@ -109,7 +110,7 @@ def test_short_and_long_documents_in_bf16_match_attention_in_double(autocast):
 def test_the_fastest_fp32_products_keep_fp32s_digits(llama, chats):
     torch.manual_seed(0)
     left, right, setting = torch.randn(512, 576), torch.randn(1536, 576), torch.backends.mkldnn.matmul.fp32_precision
-    with onednn.fastest_fp32_products():
+    with device.fastest_fp32_products():
         found = F.linear(left, right)
     expected = F.linear(left.double(), right.double())
     assert (found - expected).norm() < 1e-6 * expected.norm()

@@ -23,10 +23,10 @@ from transformers.integrations import flex_attention as transformers_flex
 
 import shoestring
 from shoestring.config import Config
-from shoestring.engine.disk import Disk
-from shoestring.engine.parking import CopyStreams
-from shoestring.models import attention
-from shoestring.run import loading, replanning, setup
+from shoestring.engine.offload import CopyStreams, Disk
+from shoestring.modeling import attention
+from shoestring.training import resume, setup
+from shoestring.training import setup as loading
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="the stand-ins would hide a real GPU from torch")
 
@@ -235,10 +235,10 @@ def test_a_cpu_without_a_compiler_knows_it_while_planning(llama, monkeypatch):
 def test_a_resume_on_another_card_does_not_keep_kernels_that_it_lacks(configs, install):
     install(RTX_3090)
     first = shoestring.plan(configs / "gemma", compile="on", batch_tokens=2048)
-    assert replanning.reuse_saved_plan(first, vars(first.plan), first.placement).plan == first.plan
+    assert resume.reuse_saved_plan(first, vars(first.plan), first.placement).plan == first.plan
     install(RTX_3090, triton=False)
     second = shoestring.plan(configs / "gemma", compile="on", batch_tokens=2048)
-    plan = replanning.reuse_saved_plan(second, vars(first.plan), first.placement).plan
+    plan = resume.reuse_saved_plan(second, vars(first.plan), first.placement).plan
     assert (plan.compiles_blocks, plan.attention, plan.micro_rows) == (False, "own", first.plan.micro_rows)
 
 

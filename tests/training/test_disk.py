@@ -6,8 +6,8 @@ from runs import PLAIN, assert_same, column, train
 from tiny import save_tiny_model
 
 import shoestring
-from shoestring.planning.cost import PROCESS_BYTES
-from shoestring.run_folder import RunFolder
+from shoestring.planner.memory import PROCESS_BYTES
+from shoestring.run_dir import RunFolder
 
 
 def test_a_state_larger_than_the_budget_trains_within_it(chats, tmp_path):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from tiny import FAMILIES, save_tiny_model
 
 import shoestring
-from shoestring.engine.passes import LayerSchedule
+from shoestring.engine.schedule import LayerSchedule
 
 
 @pytest.fixture(scope="module", params=FAMILIES)

@@ -4,7 +4,7 @@ import pytest
 from runs import assert_same, column, stop_at, train
 
 import shoestring
-from shoestring.run import setup
+from shoestring.training import setup
 
 
 def test_fp8_is_refused_on_hardware_without_it(llama, chats, tmp_path):

@@ -7,9 +7,9 @@ from tiny import save_tiny_model
 from transformers import GPTJConfig
 
 import shoestring
-from shoestring.planning.speed import DESKTOP_GPU
-from shoestring.planning.timing import step_seconds
-from shoestring.run_folder import RunFolder
+from shoestring.planner.hardware import DESKTOP_GPU
+from shoestring.planner.timing import step_seconds
+from shoestring.run_dir import RunFolder
 
 WIDE = {"hidden_size": 192, "intermediate_size": 192, "head_dim": 48, "num_hidden_layers": 5}
 

@@ -23,7 +23,7 @@ from tiny import save_tiny_model
 
 import shoestring
 from shoestring.engine import engine, kernels
-from shoestring.run import setup
+from shoestring.training import setup
 
 DROPOUT = {"resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.5}
 

@@ -12,7 +12,7 @@ from tiny import TOWERS, VOCABULARY, save_tiny_model, tiny_config, tiny_tokenize
 from transformers import AutoConfig, AutoTokenizer
 
 import shoestring
-from shoestring.models import probe, save
+from shoestring.modeling import probe, save
 
 
 def test_a_config_alone_trains_from_random_weights(llama, chats, tmp_path):

@@ -8,9 +8,9 @@ from runs import adamw, assert_matches, column, examples_by_step, train
 from tiny import save_tiny_model
 
 from shoestring.config import Config
-from shoestring.optim import formats
-from shoestring.optim.guard import LossScaler
-from shoestring.optim.rule import UpdateArgs, UpdateRule, coefficients, state_bytes, state_shapes, step_numbers, update
+from shoestring.optim import quantize
+from shoestring.optim.rules import UpdateArgs, UpdateRule, coefficients, state_bytes, state_shapes, step_numbers, update
+from shoestring.optim.schedule import LossScaler
 
 CPU = torch.device("cpu")
 
@@ -74,20 +74,20 @@ def test_compact_learns_as_exact_does(llama, chats, tmp_path, settings):
 
 
 def bits(shape, seed):
-    groups, places = formats.draw_noise(shape, seed, CPU)
+    groups, places = quantize.draw_noise(shape, seed, CPU)
     return groups ^ places
 
 
 def test_rounding_is_right_on_average():
     value = torch.randn(8, 64, generator=torch.Generator().manual_seed(0)).exp() * torch.tensor([1, -1]).repeat(32)
     draws = [bits(value.shape, seed) for seed in range(2000)]
-    weights = torch.stack([formats.stochastic_round_bf16(value, noise) for noise in draws])
+    weights = torch.stack([quantize.stochastic_round_bf16(value, noise) for noise in draws])
     assert torch.equal(weights, weights.bfloat16().float())
     torch.testing.assert_close(weights.mean(0), value, rtol=4e-4, atol=0)  # a twentieth of bf16's spacing
-    means = torch.stack([formats.dequantize_exp_avg(*formats.quantize_exp_avg(value, noise)) for noise in draws])
+    means = torch.stack([quantize.dequantize_exp_avg(*quantize.quantize_exp_avg(value, noise)) for noise in draws])
     torch.testing.assert_close(means.mean(0), value, rtol=0.02, atol=0)
     squares = torch.stack(
-        [formats.dequantize_exp_avg_sq(*formats.quantize_exp_avg_sq(value**2, noise)) for noise in draws]
+        [quantize.dequantize_exp_avg_sq(*quantize.quantize_exp_avg_sq(value**2, noise)) for noise in draws]
     )
     torch.testing.assert_close(squares.mean(0), value**2, rtol=0.02, atol=0)
 
@@ -104,7 +104,7 @@ def test_a_skipped_update_changes_nothing(precision, settings):
     def apply(gradient, seed):
         numbers = step_numbers(lr=0.1, limit=1, loss_scale=1, idle=False, device=CPU)
         (scalars,) = coefficients(rule, numbers, gradient.square().sum(), [torch.zeros(())])
-        noise = formats.draw_noise(weight.shape, seed, CPU) if precision == "compact" else None
+        noise = quantize.draw_noise(weight.shape, seed, CPU) if precision == "compact" else None
         update(rule, scalars, UpdateArgs(weight, gradient, state, 0.1, noise))
         return {name: tensor.clone() for name, tensor in (state | {"weight": weight}).items()}
 

@@ -8,7 +8,7 @@ from runs import ON_GPU, assert_same, train
 from tiny import save_tiny_model
 
 from shoestring.engine import engine
-from shoestring.engine.parking import CopyStreams
+from shoestring.engine.offload import CopyStreams
 
 
 class LateBus(CopyStreams):

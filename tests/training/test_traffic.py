@@ -9,12 +9,11 @@ from runs import PLAIN, train, write_pairs
 from tiny import save_tiny_model
 
 import shoestring
-from shoestring.engine.disk import DiskBuffer
 from shoestring.engine.engine import Engine
-from shoestring.engine.parking import PinnedBuffer
-from shoestring.planning import timing
-from shoestring.planning.speed import Speed
-from shoestring.run import setup
+from shoestring.engine.offload import DiskBuffer, PinnedBuffer
+from shoestring.planner import timing
+from shoestring.planner.hardware import Speed
+from shoestring.training import setup
 
 UNITS = 8  # the embedding, six blocks and the head
 WEIGHTS = {"parked_weights": UNITS}

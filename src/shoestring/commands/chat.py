@@ -8,9 +8,7 @@ from typing import Any
 
 from shoestring.config import Config, Name
 from shoestring.errors import UserError
-from shoestring.generation.reply import Reply
-from shoestring.generation.screen import answer
-from shoestring.generation.speaker import TextGenerator, find_generators
+from shoestring.generation import Reply, TextGenerator, answer, find_generators
 from shoestring.terminal import note, show
 
 _HELP = "/clear starts again. Ctrl-C stops a reply. /exit or Ctrl-D leaves."

@@ -12,19 +12,17 @@ import torch
 from shoestring.config import Config, Name
 from shoestring.data import Corpus, prepare, prepare_evaluation
 from shoestring.data.holdout import trained_on
-from shoestring.device import restoring_allocator_limit
-from shoestring.engine.onednn import fastest_fp32_products
+from shoestring.device import fastest_fp32_products, restoring_allocator_limit
+from shoestring.distributed.groups import ProcessGroups
 from shoestring.errors import ShoestringError, UserError
-from shoestring.evaluate import Evaluation, Score, evaluate
-from shoestring.models.probe import probe_model
-from shoestring.models.source import ModelSource, find_model, load_tokenizer
-from shoestring.parallel.crew import ProcessGroups
-from shoestring.planning.hardware import Hardware, detect
-from shoestring.planning.team import ParallelDims
-from shoestring.run.loading import load_engine
-from shoestring.run.setup import make_estimate, needed_vocabulary
-from shoestring.run_folder import TRAINING_FILE, RunFolder
+from shoestring.modeling.probe import probe_model
+from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer
+from shoestring.planner.hardware import Hardware, detect
+from shoestring.planner.plan import ParallelDims
+from shoestring.run_dir import TRAINING_FILE, RunFolder
 from shoestring.terminal import note, show, show_table
+from shoestring.training.evaluate import Evaluation, Score, evaluate
+from shoestring.training.setup import load_engine, make_estimate, needed_vocabulary
 
 _TOKENS_A_PASS = {"cpu": 2048, "cuda": 32768}  # enough on a GPU to hide the transfer of parked weights
 

@@ -4,9 +4,7 @@ from typing import Any
 
 from shoestring.config import Config, Name
 from shoestring.errors import UserError
-from shoestring.generation.reply import Reply
-from shoestring.generation.screen import answer
-from shoestring.generation.speaker import find_generators
+from shoestring.generation import Reply, answer, find_generators
 from shoestring.terminal import note
 
 

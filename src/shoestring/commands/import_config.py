@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from shoestring.config import Config, Name
-from shoestring.config.importers import Imported, convert
+from shoestring.contrib.importers import Imported, convert
 from shoestring.terminal import note, show
 
 

@@ -6,16 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from shoestring.config import Config, Name
-from shoestring.models.probe import probe_model
-from shoestring.models.source import ModelSource, find_model
-from shoestring.planning.forecast import PlanEstimate
-from shoestring.planning.hardware import Hardware, detect
-from shoestring.planning.team import ParallelDims, gpu_shortage, local_workers
-from shoestring.run.cadence import most_checkpoints
-from shoestring.run.disk_room import disk_shortage, further_checkpoints, run_folder_bytes
-from shoestring.run.setup import make_estimate, set_up
-from shoestring.run_folder import RunFolder
+from shoestring.modeling.probe import probe_model
+from shoestring.modeling.resolve import ModelSource, find_model
+from shoestring.planner.hardware import Hardware, detect
+from shoestring.planner.plan import ParallelDims, gpu_shortage, local_workers
+from shoestring.planner.report import PlanEstimate
+from shoestring.run_dir import RunFolder
 from shoestring.terminal import note, show, size
+from shoestring.training.checks import disk_shortage, further_checkpoints, most_checkpoints, run_folder_bytes
+from shoestring.training.setup import make_estimate, set_up
 
 # Stand-ins for what the data would decide.
 _SEQ_LEN, _BATCH_TOKENS, _STEPS = 2048, 16384, 1000

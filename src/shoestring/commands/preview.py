@@ -9,9 +9,9 @@ from typing import Any
 
 from shoestring.config import Config
 from shoestring.data import Corpus, prepare
-from shoestring.generation.spelling import IncrementalDetokenizer
+from shoestring.generation import IncrementalDetokenizer
+from shoestring.modeling.resolve import find_model, load_tokenizer
 from shoestring.models.chunked import ChunkedConfig
-from shoestring.models.source import find_model, load_tokenizer
 from shoestring.terminal import note, show
 
 Name = str | os.PathLike[str]

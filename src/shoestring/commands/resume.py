@@ -5,13 +5,13 @@ from typing import Any
 
 from shoestring.commands.train import display
 from shoestring.config import Config, Name
-from shoestring.run import dispatch
-from shoestring.run.result import Result
-from shoestring.run_folder import RunFolder
+from shoestring.run_dir import RunFolder
+from shoestring.training import workers
+from shoestring.training.trainer import Result
 
 __all__ = ["display", "resume"]
 
 
 def resume(run: Name, data: Name | Sequence[Name] | None = None, **settings: Any) -> Result:
     """`settings` may extend the run or change where it runs and how it saves. Name `data` only if it has moved."""
-    return dispatch.resume(RunFolder(run), Config.given(data=data, **settings))
+    return workers.resume(RunFolder(run), Config.given(data=data, **settings))

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from shoestring.config import Config, Name
-from shoestring.run import dispatch
-from shoestring.run.result import Result
-from shoestring.run.stopping import resume_command
-from shoestring.run_folder import RunFolder
+from shoestring.run_dir import RunFolder
 from shoestring.terminal import show, show_table
+from shoestring.training import workers
+from shoestring.training.trainer import Result, resume_command
 
 
 def train(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Result:
     """Fine-tune `model` on `data`, in the new run folder `out`."""
-    return dispatch.train(Config.load(model=model, data=data, **settings))
+    return workers.train(Config.load(model=model, data=data, **settings))
 
 
 def display(result: Result, _as_json: bool = False) -> None:

@@ -10,13 +10,12 @@ from typing import Any, Self, get_type_hints
 
 from pydantic import ValidationError
 
-from shoestring.config.data import DataConfig
 from shoestring.config.file import read_settings
-from shoestring.config.outputs import ExportConfig, ReportConfig, SamplingConfig
-from shoestring.config.section import Section
-from shoestring.config.sections import (
+from shoestring.config.settings import (
     CheckpointConfig,
+    DataConfig,
     EvalConfig,
+    ExportConfig,
     FreezeConfig,
     JobConfig,
     MemoryConfig,
@@ -24,7 +23,10 @@ from shoestring.config.sections import (
     OptimizerConfig,
     ParallelConfig,
     PrecisionConfig,
+    ReportConfig,
     ResumeConfig,
+    SamplingConfig,
+    Section,
     SyncConfig,
 )
 from shoestring.errors import UserError

@@ -14,11 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.data.cache import TokenCache
-from shoestring.data.cache_folder import digest, entry, publish
-from shoestring.data.encoding import IGNORED_BIT
-from shoestring.data.examples import Examples, Mask, item_checksums, item_numbers
-from shoestring.data.packing import Indices
+from shoestring.data.cache import TokenCache, digest, entry, publish
+from shoestring.data.dataset import Examples, Indices, Mask, item_checksums, item_numbers
+from shoestring.data.tokenize import IGNORED_BIT
 
 Hashes = NDArray[np.uint64]
 Selection = Sequence[tuple[TokenCache, Examples]]  # its examples are numbered in this order, across the stores

@@ -10,31 +10,34 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.config.data import DataConfig
+from shoestring.config.settings import DataConfig
 from shoestring.data import holdout
-from shoestring.data.cache import TokenCache, load_token_cache
-from shoestring.data.cache_folder import digest, evict
-from shoestring.data.chat import BUILT_IN, TEMPLATE_DAY, Template
-from shoestring.data.examples import (
+from shoestring.data.cache import TokenCache, digest, evict, load_token_cache
+from shoestring.data.chat_template import BUILT_IN, TEMPLATE_DAY, Template
+from shoestring.data.dataset import (
     TEXT_TOKENS,
+    BatchSampler,
     Examples,
+    Indices,
+    PackedDataset,
     SourceSplit,
     cut,
     default_seq_len,
+    example_tokens,
     first_examples,
     longest_row,
+    pack_in_order,
+    pack_tightly,
+    read_order,
 )
-from shoestring.data.finding import absolute_name, find_sources
-from shoestring.data.layouts import listing
-from shoestring.data.listing import tallies
-from shoestring.data.packing import Indices, pack_in_order, pack_tightly
-from shoestring.data.reading import place_name
 from shoestring.data.records import tally
-from shoestring.data.rows import BatchSampler, PackedDataset, example_tokens, read_order
-from shoestring.data.sources import DataSource, File, fixed_folder
+from shoestring.data.resolve import absolute_name, find_sources
+from shoestring.data.schemas import listing
+from shoestring.data.sources import DataSource, File, fixed_folder, tallies
 from shoestring.data.splits import SPLIT_NAMES, Split
 from shoestring.data.summary import BRIEF_TOKENS, describe, idle_settings, is_capped, marked, problems
-from shoestring.data.tokens import Encoder
+from shoestring.data.text import Encoder
+from shoestring.data.tokenize import place_name
 from shoestring.errors import UserError
 
 _PACKING_STREAM = 2**31 + 1  # keeps these draws apart from those of the epochs and the holdout

@@ -11,9 +11,8 @@ from functools import cached_property
 from itertools import groupby, product
 from typing import Any, NamedTuple
 
-from shoestring.data.messages import REASONING_KEYS, read_messages, read_tools
-from shoestring.data.records import BadRecord, Conversation, Message
-from shoestring.data.tokens import Encoder
+from shoestring.data.records import REASONING_KEYS, BadRecord, Conversation, Message, read_messages, read_tools
+from shoestring.data.text import Encoder
 
 MARK = "\ufdd1"  # This stands in for a turn's text, to show where the template puts it.
 ASK = {"role": "user", "content": "?"}

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoestring.data.copies import Copies, find_copies
-from shoestring.data.examples import Examples, Mask, SourceSplit, item_checksums, opens_item, unit_numbers
-from shoestring.data.packing import Indices
+from shoestring.data.dataset import Examples, Indices, Mask, SourceSplit, item_checksums, opens_item, unit_numbers
 from shoestring.data.splits import SPLIT_NAMES, Split
 from shoestring.errors import UserError
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 from posixpath import basename, dirname, join
 from typing import Literal
 
-from shoestring.data.files import format_of
+from shoestring.data.readers import format_of
 
 Split = Literal["train", "eval", "test"]
 SPLIT_OF: dict[str, Split] = {"train": "train", "test": "test"}

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoestring.config.data import DataConfig
-from shoestring.data.examples import SourceSplit, opens_item, unit_numbers
+from shoestring.config.settings import DataConfig
+from shoestring.data.dataset import Indices, SourceSplit, opens_item, unit_numbers
 from shoestring.data.items import idle_flags
-from shoestring.data.packing import Indices
-from shoestring.data.reading import place_name
 from shoestring.data.records import tally
+from shoestring.data.tokenize import place_name
 
 BRIEF_TOKENS = 32
 

@@ -10,8 +10,8 @@ from statistics import median_high
 from typing import TextIO
 
 from shoestring.data.jsons import BrokenFile
-from shoestring.data.layouts import PROMPT_OR_REPLY, LeftOut, RecordSchema, find_layout, no_layout
 from shoestring.data.records import MAX_RECORD_CHARS, TOO_LARGE, BadRecord, Numbered, ReadStats
+from shoestring.data.schemas import PROMPT_OR_REPLY, LeftOut, RecordSchema, find_layout, no_layout
 
 _HEADER_WITHIN_LINES = 50
 _LONGEST_NAME_CHARS = 64

@@ -15,23 +15,22 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from shoestring.config.sections import SyncConfig
-from shoestring.data.batch import Batch
-from shoestring.engine.feed import split_batch, to_device
-from shoestring.engine.heap import MallocPolicy
-from shoestring.engine.holdings import ParamStore
+from shoestring.config.settings import SyncConfig
+from shoestring.data.dataset import Batch
+from shoestring.device import MallocPolicy
+from shoestring.distributed.compressed_sync import CompressedSync, SyncMethod
+from shoestring.distributed.groups import ProcessGroups
 from shoestring.engine.kernels import Kernels
-from shoestring.engine.parking import CopyStreams
-from shoestring.engine.passes import LayerSchedule, MicrobatchGroup, Sums
-from shoestring.engine.updater import OptimizerStep, StepContext
-from shoestring.models.attention import adapt_attention
-from shoestring.models.stack import LayeredModel
-from shoestring.optim.formats import derive_seed
-from shoestring.optim.freezing import FreezeSchedule
-from shoestring.optim.rule import UpdateRule
-from shoestring.parallel.crew import ProcessGroups
-from shoestring.parallel.exchange import CompressedSync, SyncMethod
-from shoestring.planning.plan import Plan
+from shoestring.engine.offload import CopyStreams
+from shoestring.engine.params import ParamStore
+from shoestring.engine.schedule import LayerSchedule, MicrobatchGroup, Sums, split_batch, to_device
+from shoestring.engine.update import OptimizerStep, StepContext
+from shoestring.modeling.attention import adapt_attention
+from shoestring.modeling.layered import LayeredModel
+from shoestring.optim.freeze import FreezeSchedule
+from shoestring.optim.quantize import derive_seed
+from shoestring.optim.rules import UpdateRule
+from shoestring.planner.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoestring.internals import any_length, prepare_compiler
-from shoestring.models.stack import run_block, summed_loss
-from shoestring.optim import formats
-from shoestring.optim.rule import CPU_SLICE_VALUES, UpdateArgs, UpdateRule, coefficients, squared_norm, update
-from shoestring.planning.plan import UPDATE_SLICE_VALUES, Plan
+from shoestring.compat import any_length, prepare_compiler
+from shoestring.modeling.layered import run_block, summed_loss
+from shoestring.optim import quantize
+from shoestring.optim.rules import CPU_SLICE_VALUES, UpdateArgs, UpdateRule, coefficients, squared_norm, update
+from shoestring.planner.plan import UPDATE_SLICE_VALUES, Plan
 
 _COMPILED_SLICE_VALUES = {"cpu": CPU_SLICE_VALUES, "cuda": math.inf}  # a GPU's graph makes no temporaries
 
@@ -45,7 +45,7 @@ class Kernels:
     def _update_by_tensor(self, rule: UpdateRule, rows: Tensor, unit: Iterable[UpdateArgs]) -> None:
         for scalars, operands in zip(rows, unit, strict=True):
             groups, group = operands.weight.shape
-            if self._plan.compiles_update and operands.gradient.ndim > 1 and group == formats.GROUP and groups > 1:
+            if self._plan.compiles_update and operands.gradient.ndim > 1 and group == quantize.GROUP and groups > 1:
                 for piece in _slices(operands, _COMPILED_SLICE_VALUES[self._plan.device]):
                     self._update_any_size(rule, scalars.clone(), piece.each_table(lambda table: any_length(table.data)))
             else:

@@ -1,1 +1,1 @@
-"""Hugging Face models: finding them, loading them and turning them into a Stack."""
+"""Two research models, H3 and the chunked model, each written as a transformers model."""

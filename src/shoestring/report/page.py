@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from shoestring.report.predictions import Prediction
+from shoestring.report.samples import Prediction
 from shoestring.terminal import duration, inert, size
 
 _MOST_POINTS = 300

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.autograd import DeviceType, profiler
 
-from shoestring.internals import start_tracing_marks, stop_tracing
+from shoestring.compat import start_tracing_marks, stop_tracing
 from shoestring.report.page import figure
 from shoestring.terminal import note
 

@@ -2,8 +2,7 @@
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from shoestring.models.chunked.config import ChunkedConfig
-from shoestring.models.chunked.model import ChunkedForCausalLM
+from shoestring.models.chunked.model import ChunkedConfig, ChunkedForCausalLM
 
 AutoConfig.register(ChunkedConfig.model_type, ChunkedConfig)
 AutoModelForCausalLM.register(ChunkedConfig, ChunkedForCausalLM)

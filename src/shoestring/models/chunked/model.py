@@ -1,16 +1,155 @@
-"""A large model that reads one vector for each chunk of tokens, and guides a small model that reads every token."""
+"""A large model that reads one vector for each chunk of tokens, and guides a small model that reads every token.
 
+The small model's row: every token, with a slot for the large model's guidance before each chunk but the first.
+
+The config of a chunked model: both halves' own, the chunk size, and what trains.
+"""
+
+import copy
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    DynamicCache,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.modeling_outputs import CausalLMOutput
 
-from shoestring.models.chunked.config import ChunkedConfig
-from shoestring.models.chunked.slots import Row, chunk_means
+from shoestring.config.settings import ModelConfig
+from shoestring.errors import UserError
+
+DEFAULT_CHUNK_TOKENS = 7
+
+
+class ChunkedConfig(PreTrainedConfig):
+    model_type = "shoestring_chunked"
+    sub_configs: ClassVar = {"large": AutoConfig, "small": AutoConfig}
+    has_no_defaults_at_init = True
+
+    def __init__(
+        self,
+        large: Any = None,
+        small: Any = None,
+        chunk_tokens: int = DEFAULT_CHUNK_TOKENS,
+        guide_loss: str = "tokens",
+        frozen: Sequence[str] = (),  # of the parts "projection" and "small"
+        **kwargs: Any,
+    ) -> None:
+        self.large, self.small = (
+            AutoConfig.for_model(**half) if isinstance(half, dict) else half for half in (large, small)
+        )
+        self.chunk_tokens, self.guide_loss, self.frozen = chunk_tokens, guide_loss, list(frozen)
+        super().__init__(**kwargs)
+
+    def get_text_config(self, *_: Any, **__: Any) -> PreTrainedConfig:
+        return self.small.get_text_config()
+
+
+def join(small: PreTrainedConfig, large: PreTrainedConfig, settings: ModelConfig) -> ChunkedConfig:
+    for half in (small, large):
+        if isinstance(half, ChunkedConfig):
+            raise UserError(f"{half.name_or_path} already has a guide. To train it further, name it with no --guide.")
+        if type(half) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise UserError(f"{half.name_or_path} needs Python code of its own, so it cannot be used with --guide.")
+    dtype = small.dtype if small.dtype == large.dtype else torch.float32
+    config = ChunkedConfig(large, small, settings.chunk_tokens or DEFAULT_CHUNK_TOKENS, dtype=dtype)
+    # A new projection has everything to learn, so --freeze-small leaves it out.
+    return _aimed(config, settings, ["small"])
+
+
+def as_asked(config: PreTrainedConfig, settings: ModelConfig, is_checkpoint: bool) -> PreTrainedConfig:
+    """For a model that is named with no --guide. Only a checkpoint goes on with the loss and freezing that it had."""
+    asks = settings.freeze_small or settings.guide_loss != "tokens"
+    if not isinstance(config, ChunkedConfig):
+        if asks or settings.chunk_tokens:
+            raise UserError("--chunk-tokens, --guide-loss and --freeze-small are for a chunked model. Add --guide.")
+        return config
+    if settings.chunk_tokens not in (None, config.chunk_tokens):
+        raise UserError(f"This model was trained on chunks of {config.chunk_tokens} tokens. Drop --chunk-tokens.")
+    return config if is_checkpoint and not asks else _aimed(config, settings, ["projection", "small"])
+
+
+def _aimed(config: ChunkedConfig, settings: ModelConfig, freezable: list[str]) -> ChunkedConfig:
+    config = copy.deepcopy(config)
+    config.guide_loss = settings.guide_loss
+    config.frozen = ["projection", "small"] if settings.guide_loss == "mse" else freezable * settings.freeze_small
+    return config
+
+
+@dataclass(frozen=True)
+class Row:
+    """The items from some token on. A slot counts as a part of the chunk after it, and shares its first position."""
+
+    chunk_tokens: int
+    positions: Tensor  # of every item from the start of the text, which a cache still holds
+    is_slot: Tensor  # likewise
+    first_token: int
+    tokens: int
+
+    @classmethod
+    def of(cls, chunk_tokens: int, first_token: int, tokens: int, device: torch.device) -> Self:
+        # With a slot before chunk 0 too, the pattern would repeat every K + 1 items.
+        items = torch.arange(1, _items_before(tokens, chunk_tokens) + 1, device=device)
+        chunk, place = items // (chunk_tokens + 1), items % (chunk_tokens + 1)
+        return cls(chunk_tokens, chunk * chunk_tokens + (place - 1).clamp_min(0), place == 0, first_token, tokens)
+
+    @property
+    def token_places(self) -> Tensor:
+        tokens = torch.arange(self.first_token, self.tokens, device=self.positions.device)
+        return tokens + tokens // self.chunk_tokens - self._first_item
+
+    @property
+    def _first_item(self) -> int:
+        return _items_before(self.first_token, self.chunk_tokens)
+
+    def weave(self, tokens: Tensor, slots: Tensor) -> Tensor:
+        """Both are (rows, count, width). Slots that no token follows are left out."""
+        order = self.is_slot[self._first_item :].argsort(stable=True).argsort()
+        return torch.cat([tokens, slots.to(tokens.dtype)], dim=1).index_select(1, order)
+
+    def arguments(self, config: PreTrainedConfig, dtype: torch.dtype, hide_slots: bool = False) -> dict[str, Any]:
+        """What a model needs beside the woven embeddings."""
+        first, items = self._first_item, torch.arange(len(self.positions), device=self.positions.device)
+        group = items if hide_slots else self.positions // self.chunk_tokens
+        visible = (items <= items[first:, None]) & (~self.is_slot | (group == group[first:, None]))
+
+        def mask(window: int | None) -> Tensor:
+            near = visible & (self.positions > self.positions[first:, None] - window) if window else visible
+            return torch.zeros_like(near, dtype=dtype).masked_fill(~near, -torch.inf)[None, None]
+
+        # transformers takes a ready-made mask as it is, so a sliding window has to be in it.
+        text = config.get_text_config()
+        window, kinds = getattr(text, "sliding_window", None), getattr(text, "layer_types", None)
+        masks: Any = mask(None if kinds else window)
+        if kinds and "sliding_attention" in kinds:
+            masks = {"full_attention": masks, "sliding_attention": mask(window)}
+        return {"attention_mask": masks, "position_ids": self.positions[None, first:]}
+
+
+def chunk_means(embeddings: Tensor, chunk_tokens: int, real: Tensor | None = None) -> Tensor:
+    """(rows, tokens, width) to (rows, chunks, width). A chunk that is all padding is zero."""
+    weights = torch.ones_like(embeddings[..., :1]) if real is None else real[..., None].to(embeddings.dtype)
+
+    def sums(values: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(values, (0, 0, 0, -values.shape[1] % chunk_tokens))
+        return padded.unflatten(1, (-1, chunk_tokens)).sum(2, dtype=torch.promote_types(values.dtype, torch.float32))
+
+    return (sums(embeddings * weights) / sums(weights).clamp_min(1)).to(embeddings.dtype)
+
+
+def _items_before(token: int, chunk_tokens: int) -> int:
+    """Without the token's own slot."""
+    return token + max(0, token - 1) // chunk_tokens
+
 
 _FIRST_SLOT_SCALE = 0.01  # of the large model's output; the untrained pair is then close to the small model alone
 

@@ -2,8 +2,7 @@
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from shoestring.models.h3.config import H3Config
-from shoestring.models.h3.model import H3ForCausalLM
+from shoestring.models.h3.model import H3Config, H3ForCausalLM
 
 AutoConfig.register(H3Config.model_type, H3Config)
 AutoModelForCausalLM.register(H3Config, H3ForCausalLM)

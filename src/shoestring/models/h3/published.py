@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from shoestring.contrib.legacy_checkpoints import load_torch_file
 from shoestring.errors import UserError
-from shoestring.models.formats.files import load_torch_file
-from shoestring.models.h3.config import SIZES, H3Config, sized
+from shoestring.models.h3.model import SIZES, H3Config, sized
 
 HUB_OWNER = "danfu09/"
 _FILES = ("model.pt", "model-3attn.pt")  # the second is H3-2.7B's

@@ -1,0 +1,1 @@
+"""What few runs need: other trainers' configs and checkpoints, and data from IPFS."""

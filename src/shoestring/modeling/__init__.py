@@ -1,0 +1,1 @@
+"""Hugging Face models: finding them, loading them and turning them into a Stack."""

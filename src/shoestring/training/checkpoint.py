@@ -1,0 +1,285 @@
+"""A run's saved weights: when a checkpoint is due, writing and rotating them, and going back to one.
+
+Saving an engine as a checkpoint or as the result, and restoring it. Every worker calls these.
+
+Whole tensors come to the first worker a file at a time, so a checkpoint is the same for any number of workers and needs
+no shared disk.
+"""
+
+import json
+import secrets
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from shoestring import atomic
+from shoestring.engine.engine import Engine
+from shoestring.errors import ShoestringError
+from shoestring.modeling import save
+from shoestring.modeling.lazy_load import LazyTensor
+from shoestring.modeling.load import open_safetensors, unused_tensors
+from shoestring.modeling.save import Description, TrainingMetadata, describe
+from shoestring.optim.quantize import derive_seed
+from shoestring.optim.schedule import LossScaler
+from shoestring.planner.memory import CHECKPOINT_FILE_BYTES
+from shoestring.planner.plan import STORED_DTYPES
+from shoestring.run_dir import FORMAT_VERSION, MANIFEST, Checkpoint, RunFolder, checksums
+from shoestring.terminal import note, size
+from shoestring.training.checks import save_interval_seconds
+from shoestring.training.resume import fixed_settings, portable
+from shoestring.training.setup import RunContext
+
+Shards = Iterator[dict[str, Tensor]]
+
+
+def save_checkpoint(
+    path: Path,
+    engine: Engine,
+    description: Description,
+    training: TrainingMetadata,
+    unused: Mapping[str, LazyTensor],
+    facts: Mapping[str, Any],
+) -> None:
+    """Where the replicas differ, it holds the mean of their weights and the first one's optimizer state."""
+    weights, state = engine.params.model_shapes, engine.params.state_shapes
+    mean_seed = mean_seed_at(training.step) if engine.replicas_differ else None
+    weight_files, state_files = _files(weights), _files(state)
+    with _collecting(engine, weight_files + state_files, mean_seed) as shards:
+        if engine.comm.is_main:
+            with _new_folder(path, weights | state) as folder:
+                description.write(folder, training)
+                save.write_files(folder, shards, len(weight_files), unused)
+                save.write_files(folder / "optimizer", shards, len(state_files))
+                _write_manifest(folder, {"step": training.step, "eval_loss": training.eval_loss, **facts})
+
+
+def save_result(
+    path: Path, engine: Engine, description: Description, training: TrainingMetadata, unused: Mapping[str, LazyTensor]
+) -> None:
+    weights = engine.params.model_shapes
+    files = save.published_files(weights)
+    with _collecting(engine, files, None) as shards:
+        if engine.comm.is_main:
+            with _new_folder(path, weights) as folder:
+                description.write(folder, training)
+                save.write_shards(folder, engine.layered.model, shards, len(files), unused)
+
+
+def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
+    """The first worker reads, and hands out. A model that was loaded from the checkpoint has its weights already."""
+    params, comm = engine.params, engine.comm
+    for folder, shapes in {
+        "optimizer": params.state_shapes,
+        "": params.model_shapes if with_weights else {},
+    }.items():
+        with comm.raise_on_all_ranks():
+            tensors = open_tensors(checkpoint.path / folder, shapes) if comm.is_main else {}
+        for name, like in shapes.items():
+            whole = tensors[name].read() if comm.is_main else torch.empty(like.shape, dtype=like.dtype)
+            comm.world.broadcast(whole.view(-1).view(torch.uint8))
+            params.load_full_tensor(name, whole)
+
+
+def save_replica(path: Path, engine: Engine) -> None:
+    """What only this worker knows, on its own disk: sending it would cost more than training does."""
+    shapes, tensor_named = _replica_tensors(engine)
+    files = _files(shapes)
+    with engine.comm.raise_on_all_ranks(), _new_folder(path, shapes) as folder:
+        save.write_files(folder, ({name: tensor_named(name) for name in names} for names in files), len(files))
+
+
+def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> bool:
+    """False, with nothing changed, unless every worker finds its own."""
+    (shapes, tensor_named), saved = _replica_tensors(engine), {}
+    with suppress(ShoestringError):
+        saved = open_tensors(path, shapes) if checksums(path) == written else {}
+    if not all(engine.comm.world.all_gather_object(bool(saved))):
+        return False
+    for name in shapes:
+        tensor_named(name).copy_(saved[name].read())
+    engine.replicas_differ = True
+    return True
+
+
+def mean_seed_at(step: int) -> int:
+    return derive_seed(step, "mean")
+
+
+def _replica_tensors(engine: Engine) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
+    """Their shapes, and a way to each."""
+    exchanged = engine.exchange.tensors() if engine.exchange else {}
+
+    def tensor_named(name: str) -> Tensor:
+        return exchanged[name] if name in exchanged else engine.params.local_tensor(name)
+
+    return {name: tensor_named(name).to("meta") for name in (*engine.params.local_names(), *exchanged)}, tensor_named
+
+
+def _files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    return list(map(list, save.in_shards(({name: tensor} for name, tensor in tensors.items()), CHECKPOINT_FILE_BYTES)))
+
+
+@contextmanager
+def _collecting(engine: Engine, files: list[list[str]], mean_seed: int | None) -> Iterator[Shards]:
+    """Yields each file's tensors in turn. The workers stay in step even if the first one fails to write them."""
+    buffers = dict(engine.layered.model.named_buffers())  # a mask among them may hold infinities
+    collected = ({name: engine.params.full_tensor(name, mean_seed) for name in names} for names in files)
+
+    def checked() -> Shards:
+        for shard in collected:
+            save.check_finite({name: tensor for name, tensor in shard.items() if name not in buffers})
+            yield shard
+
+    with engine.comm.raise_on_all_ranks():
+        try:
+            yield checked()
+        except ShoestringError:
+            deque(collected, maxlen=0)
+            raise
+        deque(collected, maxlen=0)
+
+
+@contextmanager
+def _new_folder(path: Path, tensors: Mapping[str, Tensor]) -> Iterator[Path]:
+    try:
+        with atomic.new_folder(path) as folder:
+            yield folder
+    except Exception as error:
+        # The Rust libraries report a failed write with no type of its own.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        free_bytes = shutil.disk_usage(atomic.nearest_existing(path)).free
+        raise ShoestringError(
+            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. It needs "
+            f"{size(sum(tensor.nbytes for tensor in tensors.values()))}, and {size(free_bytes)} is free. "
+            "Earlier checkpoints are whole: make room, then resume."
+        ) from error
+
+
+def _write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:
+    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()}
+    manifest = {"format": FORMAT_VERSION, **facts, "files": sizes, "checksums": checksums(folder)}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def open_tensors(folder: Path, names: Iterable[str]) -> dict[str, Any]:
+    try:
+        found = {
+            name: tensor
+            for file in map(open_safetensors, folder.glob("*.safetensors"))
+            for name, tensor in file.items()
+        }
+        return {name: found[name] for name in names}
+    except (KeyError, OSError, SafetensorError) as error:
+        raise ShoestringError(
+            f"Cannot read {error} in {folder}. Move it away to resume from the one before."
+        ) from error
+
+
+class CheckpointManager:
+    """Every worker calls all but `is_due`."""
+
+    def __init__(self, setup: RunContext, engine: Engine, folder: RunFolder, base_revision: str | None) -> None:
+        self._setup, self._engine, self._folder, self._base_revision = setup, engine, folder, base_revision
+        self._config, self._comm = portable(setup.config), engine.comm
+        self._layout = [engine.plan.replicas, *engine.plan.stage_starts]
+        self._saved: tuple[int, float | None] = (0, None)  # the step and its held-out loss
+        self._due_at = time.monotonic() + save_interval_seconds(self._config.saving)
+        # Only the first worker writes these.
+        self._description = Description({}, {})
+        self._unused: Mapping[str, LazyTensor] = {}
+        with self._comm.raise_on_all_ranks():
+            if self._comm.is_main:
+                dtype = STORED_DTYPES[engine.plan.precision]
+                self._description = describe(setup.source, engine.layered.model, setup.tokenizer, dtype)
+                self._unused = unused_tensors(setup.source, dtype)
+
+    def restore(self, saved: Checkpoint, same_weights: bool) -> None:
+        """`same_weights` is whether all workers have loaded the same model."""
+        self._saved, replicas = (saved.step, saved.eval_loss), saved.manifest["replicas"]
+        if replicas and replicas["layout"] == self._layout:
+            rank = self._comm.world.rank
+            path = self._folder.replica_path(rank, replicas["name"])
+            if restore_replica(path, self._engine, replicas["checksums"][rank]):
+                return
+            note("A worker's own state is missing or damaged, so this starts from the replicas' mean.")
+        elif replicas:
+            count = replicas["layout"][0]
+            note(f"The workers are laid out anew, so this starts from the {count} saved replicas' mean.")
+        # Another machine may have loaded the base model, or a checkpoint of another run at that path.
+        from_checkpoint = all(self._comm.world.all_gather_object(Path(self._setup.source.name) == saved.path))
+        restore(saved, self._engine, with_weights=not (same_weights and from_checkpoint))
+
+    def is_due(self, step: int, eval_loss: float | None) -> bool:
+        saving = self._config.saving
+        if not saving.keep:
+            return False
+        if saving.save_every and step % saving.save_every == 0:
+            return True
+        if eval_loss is not None:
+            best = self._folder.best_checkpoint()
+            if best is None or eval_loss < (best.eval_loss or 0.0):
+                return True
+        return time.monotonic() > self._due_at
+
+    def save(self, step: int, eval_loss: float | None, scaler: LossScaler) -> None:
+        folder, started = self._folder, time.monotonic()
+        if step == 0 or self._saved == (step, eval_loss):
+            return
+        if self._comm.is_main:
+            atomic.sync(folder.metrics_file)
+        if self._saved[0] != step:
+            facts = {
+                "guard": scaler.as_saved(),
+                "settings": fixed_settings(self._config),
+                "replicas": self._save_replicas(step) if self._engine.replicas_differ else None,
+            }
+            training = self._training(step, eval_loss)
+            path = folder.checkpoint_path(step)
+            save_checkpoint(path, self._engine, self._description, training, self._unused, facts)
+            if self._unused:  # they may have come from an older checkpoint, which is about to be removed
+                self._unused = open_tensors(path, self._unused)
+            self._due_at = time.monotonic() + save_interval_seconds(self._config.saving, time.monotonic() - started)
+        elif self._comm.is_main:  # only its score is new
+            folder.score_checkpoint(step, eval_loss)
+        self._saved = step, eval_loss
+
+    def save_result(self, step: int, eval_loss: float | None) -> None:
+        training = self._training(step, eval_loss)
+        save_result(self._folder.model_folder, self._engine, self._description, training, self._unused)
+
+    def rotate(self, keep: int, step: int) -> None:
+        folder, comm, names = self._folder, self._comm, None
+        if comm.is_main:
+            folder.rotate(keep, step)
+            names = [(each.manifest["replicas"] or {}).get("name") for each in folder.checkpoints()]
+        names = comm.broadcast_object(names)
+        for worker, path in folder.replicas():
+            is_left_over = comm.is_main and worker >= len(comm.world)  # from a run on more workers
+            if path.name not in names and (worker == comm.world.rank or is_left_over):
+                atomic.discard(path)
+
+    def _save_replicas(self, step: int) -> dict[str, Any]:
+        """Returns what the checkpoint's manifest must say of them."""
+        world = self._comm.world
+        # The name ties the workers' files to this very checkpoint, not to another of the same step.
+        name = self._comm.broadcast_object(f"{self._folder.checkpoint_path(step).name}-{secrets.token_hex(4)}")
+        save_replica(path := self._folder.replica_path(world.rank, name), self._engine)
+        return {"name": name, "layout": self._layout, "checksums": world.all_gather_object(checksums(path))}
+
+    def _training(self, step: int, eval_loss: float | None) -> TrainingMetadata:
+        return TrainingMetadata(
+            base_model="" if self._config.model.from_scratch else str(self._config.job.model),
+            base_revision=self._base_revision,
+            format="chat" if self._setup.corpus.is_chat else "text",
+            step=step,
+            eval_loss=eval_loss,
+        )
