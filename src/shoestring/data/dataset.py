@@ -159,7 +159,7 @@ def cut(store: TokenCache, number: int, seq_len: int, stride: int | None = None)
     lengths = records["length"]
     step = min(stride or seq_len, seq_len - bos)
     later = np.where(records["is_chat"], 0, -(-np.maximum(lengths - seq_len, 0) // step))
-    counts = np.where((records["lead"] < seq_len) & (lengths > 1), later + 1, 0)
+    counts = np.where((records["prompt_len"] < seq_len) & (lengths > 1), later + 1, 0)
     examples = np.zeros(counts.sum(), EXAMPLE)
     examples["store"] = number
     examples["record"] = np.repeat(np.arange(len(records), dtype=np.uint32), counts)

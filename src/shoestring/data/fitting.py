@@ -178,15 +178,15 @@ class Forms:
         guarded = {key: value if key == "role" else self._guarded(value) for key, value in message.items()}
         if message["role"] == "assistant" and END_THINK in message["content"]:
             before, _, answer = message["content"].partition(END_THINK)
-            pieces = [self._encoder.guard(piece) for piece in before.split(THINK, 1)]
-            guarded["content"] = THINK.join(pieces) + END_THINK + self._encoder.guard(answer)
+            pieces = [self._encoder.escape_special_tokens(piece) for piece in before.split(THINK, 1)]
+            guarded["content"] = THINK.join(pieces) + END_THINK + self._encoder.escape_special_tokens(answer)
         return guarded
 
     def _guarded(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._encoder.guard(value)
+            return self._encoder.escape_special_tokens(value)
         if isinstance(value, dict):
-            return {self._encoder.guard(key): self._guarded(item) for key, item in value.items()}
+            return {self._encoder.escape_special_tokens(key): self._guarded(item) for key, item in value.items()}
         return [self._guarded(item) for item in value] if isinstance(value, list) else value
 
 

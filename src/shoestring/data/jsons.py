@@ -153,9 +153,6 @@ class BrokenFile(Exception):
     """A fault after which no later record can be found. Its arguments are the line and the reason."""
 
 
-BrokenJson = BrokenFile
-
-
 def starts_with_records(head: str, wanted: tuple[str, ...]) -> bool:
     """Whether a file whose name promises plain text is JSON that must not be learned with its syntax."""
     opening = _FIRST_OBJECT.match(head)

@@ -58,7 +58,7 @@ def problems(part: SourceSplit, seq_len: int) -> list[str]:
     firsts = np.flatnonzero(~records["continues"])
     is_chat = records["is_chat"][firsts]
     is_long = np.logical_or.reduceat(records["length"] > seq_len, firsts)
-    is_unscored = np.logical_and.reduceat(records["lead"] >= seq_len, firsts)
+    is_unscored = np.logical_and.reduceat(records["prompt_len"] >= seq_len, firsts)
     for event, which in (
         ("split, with nothing lost", is_long & ~is_chat),
         (f"cut at {seq_len:,} tokens; see --seq-len", is_long & is_chat & ~is_unscored),

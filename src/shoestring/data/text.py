@@ -37,7 +37,7 @@ class Encoder:
         self._guards = not special_tokens
         self._opener = re.compile(f"(?={self._special.pattern})(.)", re.DOTALL)  # slower, but finds those that overlap
 
-    def guard(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         return self._opener.sub(rf"\1{_GUARD}", text) if self._guards and self._special.search(text) else text
 
     def holds_special(self, text: str) -> bool:
@@ -75,17 +75,20 @@ class Encoder:
             held, start = held + block, 0
             while len(held) - start > PIECE_CHARS + 8 * _SEAM_CHARS:
                 cut, seam_chars, seam_tokens = self._seam(held, start + PIECE_CHARS)
-                yield self.guard(held[start:cut]), repeated
+                yield self.escape_special_tokens(held[start:cut]), repeated
                 start, repeated = cut - seam_chars, seam_tokens
             held = held[start:]
-        yield self.guard(held), repeated
+        yield self.escape_special_tokens(held), repeated
 
     def _seam(self, text: str, near: int) -> tuple[int, int, int]:
         """A cut that what follows it does not move, and the characters and tokens to repeat before it."""
         word_ends = (found.start() for found in _WORD_END.finditer(text, near, near + 6 * _SEAM_CHARS))
         for cut in chain(islice(word_ends, 16), range(near, near + _SEAM_CHARS)):
-            before = self.ids(self.guard(text[cut - _SEAM_CHARS : cut]))
-            if self.ids(self.guard(text[cut - _SEAM_CHARS : cut + _SEAM_CHARS]))[: len(before)] == before:
+            before = self.ids(self.escape_special_tokens(text[cut - _SEAM_CHARS : cut]))
+            if (
+                self.ids(self.escape_special_tokens(text[cut - _SEAM_CHARS : cut + _SEAM_CHARS]))[: len(before)]
+                == before
+            ):
                 return cut, _SEAM_CHARS, len(before)
         return near, 0, 0
 
@@ -118,4 +121,4 @@ def any_of(strings: Iterable[str]) -> str:
 def encode_text(tokenizer: Any, text: str, special_tokens: bool = False) -> list[int]:
     """A prompt to continue, as a document would begin in training."""
     encoder = Encoder(tokenizer, special_tokens)
-    return encoder.bos + encoder.ids(encoder.guard(text))
+    return encoder.bos + encoder.ids(encoder.escape_special_tokens(text))

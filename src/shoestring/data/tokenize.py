@@ -22,7 +22,7 @@ from rich.progress import Progress
 from shoestring.config.settings import DataConfig
 from shoestring.data.chat_template import Template
 from shoestring.data.items import Item, read_items
-from shoestring.data.jsons import BrokenJson
+from shoestring.data.jsons import BrokenFile
 from shoestring.data.readers import DAMAGE
 from shoestring.data.records import (
     TOO_DEEP,
@@ -116,7 +116,7 @@ class RecordReader:
         if isinstance(text, str) and len(text) <= PIECE_CHARS and text.strip() and not self.settings.clean_text:
             check_characters(text)
             yield RenderedText(
-                place, self.encoder.guard(text)
+                place, self.encoder.escape_special_tokens(text)
             )  # most records; the rest of this costs them as much again
             return
         blocks = _checked([text] if isinstance(text, str) else text.blocks)
@@ -179,7 +179,7 @@ def _opened(file: File) -> Iterator[tuple[BinaryIO, int]]:
         path = file.fetch()
         with path.open("rb") as raw:
             yield raw, path.stat().st_size
-    except BrokenJson as error:
+    except BrokenFile as error:
         raise UserError(f"{file.name}:{error.args[0]}: {error.args[1]}") from None
     except DAMAGE as error:
         raise UserError(f"Cannot read {file.name}: {error}.") from None
@@ -199,7 +199,7 @@ IGNORED_BIT = np.uint32(2**31)  # set on a stored token that is context only
 RECORD = np.dtype(
     [
         ("length", "i8"),
-        ("lead", "i4"),
+        ("prompt_len", "i4"),
         ("file", "i4"),
         ("line", "i8"),
         ("is_chat", "?"),
