@@ -15,9 +15,9 @@ import pytest
 import replica_oracle
 import runs
 import torch
-from crews import on_workers, refusal_with, train_on
+from invocations import run_in_turn
+from ranks import on_workers, refusal_with, train_on
 from runs import assert_matches, column, write_pairs
-from sittings import sit
 from tiny import VOCABULARY, save_tiny_model, tiny_tokenizer
 
 import shoestring
@@ -246,7 +246,7 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
     else:
         until_stop = first | RESIDENT if draw.start == "resident" else first
         sittings = [(run, until_stop, draw.stop_step), (run, placed, None), (twin, first | RESIDENT, None)]
-    on_layout(draw.workers, sit, sittings)
+    on_layout(draw.workers, run_in_turn, sittings)
     for name in ("step", "loss", "grad_norm", "lr", "eval_loss", "skipped_units", "loss_scale"):
         assert column(run, name) == column(twin, name), name
     torch.testing.assert_close(runs.weights(run), runs.weights(twin), rtol=0, atol=0)

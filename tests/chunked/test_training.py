@@ -5,7 +5,7 @@ import pytest
 import runs
 import torch
 from chunked_oracle import Naive
-from crews import on_workers, train_on
+from ranks import on_workers, train_on
 from tiny import save_tiny_model
 
 import shoestring

@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from crews import DEVICE, on_workers, train_on
+from ranks import DEVICE, on_workers, train_on
 from runs import PLAIN, SEQ_LEN, assert_same, column, saved_steps
 
 import shoestring

@@ -5,7 +5,7 @@ import shutil
 
 import oracle
 import pytest
-from crews import DEVICE, on_workers, refusal_with, resume_on, resume_with_no_shared_disk, train_on
+from ranks import DEVICE, on_workers, refusal_with, resume_on, resume_with_no_shared_disk, train_on
 from runs import SEQ_LEN, adamw, assert_matches, assert_same, column, examples_by_step, train, weights, write_chats
 from safetensors.torch import load_file
 from tiny import save_tiny_model

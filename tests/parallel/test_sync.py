@@ -3,7 +3,7 @@ import shutil
 import oracle
 import pytest
 import torch
-from crews import exchange_random_steps, on_workers, resume_on, train_on
+from ranks import exchange_random_steps, on_workers, resume_on, train_on
 from runs import SEQ_LEN, adamw, assert_matches, assert_same, column, examples_by_step, saved_steps, weights
 
 from shoestring.config import Config

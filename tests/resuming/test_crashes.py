@@ -15,7 +15,7 @@ from unittest import mock
 
 import psutil
 import pytest
-from crews import FORKING
+from ranks import FORKING
 from runs import PLAIN, SEQ_LEN, assert_same, column, saved_steps, signalled_at, stop_at, train
 
 import shoestring

@@ -18,7 +18,7 @@ import oracle
 import pytest
 import torch
 import yaml
-from crews import DEVICE, on_workers, resume_on
+from ranks import DEVICE, on_workers, resume_on
 from runs import ON_GPU, assert_same, column, stop_at, train
 from safetensors.torch import load_file
 from tiny import save_tiny_model

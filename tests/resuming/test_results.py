@@ -9,9 +9,9 @@ import oracle
 import pytest
 import torch
 import yaml
-from crews import FORKING
+from invocations import call_until_rename
+from ranks import FORKING
 from runs import PLAIN, SEQ_LEN, assert_same, column, command, saved_steps, stop_at, train, weights, write_chats
-from sittings import call_until_rename
 
 import shoestring
 from shoestring.config import Config

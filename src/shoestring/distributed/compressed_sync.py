@@ -133,7 +133,7 @@ class ErrorFeedbackState:
         self.shift_phase = torch.tensor(-1.0)  # which slice that is; -1 for none
         self.round: Future[None] | None = None
 
-    def land(self) -> None:
+    def wait(self) -> None:
         if self.round is not None:
             self.round.result()
             self.round = None
@@ -165,7 +165,7 @@ class CompressedSync:
     def take_pending_delta(self, name: str, like: Tensor) -> Tensor | None:
         """The agreed change, less this replica's own part of it, for the weight's next update to add."""
         ledger = self._ledgers[name]
-        ledger.land()
+        ledger.wait()
         if (phase := int(ledger.shift_phase)) < 0:
             return None
         ledger.shift_phase.fill_(-1)
@@ -174,13 +174,13 @@ class CompressedSync:
         places.copy_(ledger.shift[: len(places)])
         return shift
 
-    def land(self) -> None:
+    def wait(self) -> None:
         for ledger in self._ledgers.values():
-            ledger.land()
+            ledger.wait()
 
     def tensors(self) -> dict[str, Tensor]:
         """Its whole state, once every message has landed. Writing to these restores it."""
-        self.land()
+        self.wait()
         parts = ("shared", "residual", "shift", "shift_phase")
         return {f"{name}.{part}": getattr(ledger, part) for name, ledger in self._ledgers.items() for part in parts}
 

@@ -139,7 +139,7 @@ class Engine:
     def average_replicas(self, seed: int) -> None:
         """Every replica takes the mean of their weights."""
         if self.exchange:
-            self.exchange.land()
+            self.exchange.wait()
         self.params.average_replicas(seed)
         self.replicas_differ = False
 

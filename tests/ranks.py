@@ -24,7 +24,7 @@ DEVICE = "cuda" if ENOUGH_GPUS else "cpu"
 
 
 def on_workers(count, function, *args, **settings):
-    """Calls `function(crew, *args, **settings)` on each, and returns their results."""
+    """Calls `function(comm, *args, **settings)` on each, and returns their results."""
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(count, FORKING) as pool:
         seats = [RankInfo(rank, count, rank, count, f"{scratch}/meeting") for rank in range(count)]
         calls = [pool.submit(_seated, seat, os.environ["SHOESTRING_CACHE"], function, args, settings) for seat in seats]

@@ -1,4 +1,4 @@
-"""Several sittings on one crew, which is slow to start. Workers cannot import test modules, so this is apart."""
+"""What worker processes run in order to stop and resume runs. Workers cannot import test modules, so it is here."""
 
 import os
 import signal
@@ -6,15 +6,15 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from crews import resume_on, train_on
+from ranks import resume_on, train_on
 from runs import signalled_at
 
 import shoestring
 
 
-def sit(comm, sittings):
+def run_in_turn(comm, invocations):
     """Starts or resumes each run in turn. Where there is a step to stop at, the last worker alone gets the signal."""
-    for run, settings, stop_step in sittings:
+    for run, settings, stop_step in invocations:
         if stop_step:
             signals = [signal.SIGTERM] * (comm.world.rank == len(comm.world) - 1)
             stopped = pytest.raises(shoestring.ShoestringError, match=f"Saved step {stop_step}\\.")
