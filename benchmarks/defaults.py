@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 import shoestring
 from shoestring.config import Config
 from shoestring.config.settings import DataConfig
-from shoestring.data import prepare
+from shoestring.data.corpus import prepare
 from shoestring.run_dir import RunFolder
 
 COLUMNS = ("Data", "Tokens", "Steps", "Batch", "Rate", "Before", "After", "Lowest")

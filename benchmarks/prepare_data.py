@@ -33,12 +33,12 @@ def write_data(sample: Path, path: Path, kind: str, size_bytes: int) -> None:
 
 def with_shoestring(path: str, tokenizer) -> int:
     from shoestring.config.settings import DataConfig
-    from shoestring.data import prepare
+    from shoestring.data.corpus import prepare
 
     corpus = prepare([path], tokenizer, DataConfig(), seed=0, context_tokens=None)
     corpus.summary()
     corpus.batches(can_pack=True).batch_at(0)
-    return sum(len(part.store.tokens) for part in corpus.parts)
+    return sum(len(part.cache.tokens) for part in corpus.parts)
 
 
 def with_datasets(path: str, tokenizer, processes: int | None) -> int:

@@ -35,10 +35,9 @@ from transformers import (
 
 from shoestring.config import Config
 from shoestring.config.settings import SamplingConfig
-from shoestring.data import encode_chat, encode_text
-from shoestring.data.chat_template import Template
+from shoestring.data.chat_template import Template, encode_chat
 from shoestring.data.records import BadRecord, Message, check_characters
-from shoestring.data.text import Encoder
+from shoestring.data.text import Encoder, encode_text
 from shoestring.errors import ShoestringError, UserError
 from shoestring.modeling.build import meta_model
 from shoestring.modeling.lazy_load import LazyWeights

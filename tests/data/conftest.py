@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import PreTrainedTokenizerFast
 
 from shoestring.config.settings import DataConfig
-from shoestring.data import prepare
+from shoestring.data.corpus import prepare
 
 
 @pytest.fixture(autouse=True)

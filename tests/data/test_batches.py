@@ -5,8 +5,8 @@ import pytest
 from tiny import tiny_tokenizer
 
 from shoestring import UserError
-from shoestring.data import IGNORE_INDEX, holdout
-from shoestring.data.dataset import pack_tightly
+from shoestring.data import holdout
+from shoestring.data.dataset import IGNORE_INDEX, pack_tightly
 
 TOKENIZER = tiny_tokenizer()
 

@@ -9,8 +9,9 @@ from tiny import CHATML, tiny_tokenizer
 
 from shoestring import ShoestringError, UserError
 from shoestring.config.settings import DataConfig
-from shoestring.data import absolute, cache
+from shoestring.data import cache
 from shoestring.data import cache as cache_folder
+from shoestring.data.resolve import absolute
 
 
 @pytest.fixture

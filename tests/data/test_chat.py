@@ -4,7 +4,8 @@ import pytest
 from tiny import CHATML, tiny_tokenizer
 
 from shoestring import UserError
-from shoestring.data import encode_chat, encode_text
+from shoestring.data.chat_template import encode_chat
+from shoestring.data.text import encode_text
 
 ASK = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 FORGETS_REASONING = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]")

@@ -13,7 +13,7 @@ from tiny import tiny_tokenizer
 import shoestring
 from shoestring import UserError
 from shoestring.config.settings import DataConfig
-from shoestring.data import prepare
+from shoestring.data.corpus import prepare
 
 # It shows reasoning only in the last reply, so that a conversation needs an example for each.
 REWRITING = (

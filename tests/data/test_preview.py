@@ -49,5 +49,5 @@ def test_nothing_in_the_data_restyles_the_terminal(run, write):
 
 def test_the_data_package_is_light():
     heavy = "{'torch', 'transformers', 'pyarrow', 'datasets', 'ftfy', 'fsspec', 'shoestring.models'}"
-    code = f"import sys, shoestring.data, shoestring.data.hub, shoestring.data.ipfs; print({heavy} & set(sys.modules))"
+    code = f"import sys, shoestring.data.corpus, shoestring.contrib.ipfs; print({heavy} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -6,7 +6,7 @@ from published_templates import published_tokenizer
 from tiny import CHATML, tiny_tokenizer
 
 from shoestring import UserError
-from shoestring.data import encode_chat
+from shoestring.data.chat_template import encode_chat
 
 THOUGHT = "<think>\nCount up.\n</think>\n\n"
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}}
@@ -73,7 +73,7 @@ def test_the_reasoning_of_every_reply_is_learned(prepared, template):
     assert all(part in first_text for part in ("Count up.", "Five."))
     assert all(part in second_text for part in ("Add one.", "Six."))
     assert "Count up." not in prompts(corpus)[1]
-    assert corpus.parts[0].store.records["continues"].tolist() == [False, True]
+    assert corpus.parts[0].cache.records["continues"].tolist() == [False, True]
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gemma4_v7", "glm4_7", "deepseek_r1_distill"])
@@ -261,7 +261,7 @@ def test_scoring_everything_scores_the_shared_start_of_a_split_conversation_once
 def test_max_examples_does_not_stop_inside_a_conversation(load, write):
     record = {"messages": [user("1"), reply("a"), user("2"), reply("b")]}
     corpus = load(write("chat.jsonl", [record] * 3), tokenizer=published_tokenizer("qwen3"), max_examples=1, holdout=0)
-    assert corpus.parts[0].store.records["line"].tolist() == [1, 1]
+    assert corpus.parts[0].cache.records["line"].tolist() == [1, 1]
 
 
 def test_work_stops_at_the_tokens_that_are_kept(load, write, monkeypatch):

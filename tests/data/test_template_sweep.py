@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from published_templates import NAMES, published_tokenizer
 
-from shoestring.data import encode_chat
+from shoestring.data.chat_template import encode_chat
 
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where"}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Tides", "parameters": PARAMETERS}}]

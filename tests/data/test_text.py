@@ -6,8 +6,10 @@ from tiny import tiny_tokenizer
 
 from shoestring import UserError
 from shoestring.config.settings import DataConfig
-from shoestring.data import IGNORE_INDEX, evaluation_rows, readers
+from shoestring.data import readers
 from shoestring.data import text as tokens
+from shoestring.data.corpus import evaluation_rows
+from shoestring.data.dataset import IGNORE_INDEX
 
 
 def prose(length, words=("the", " cat", " sat", ".", "\n", "\n\n", "  ", " 12345", "'s", " é", "日本語", "\t")):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shoestring.config import Config, Name
-from shoestring.data import Corpus, prepare, prepare_evaluation
+from shoestring.data.corpus import Corpus, prepare, prepare_evaluation
 from shoestring.data.holdout import trained_on
 from shoestring.device import fastest_fp32_products, restoring_allocator_limit
 from shoestring.distributed.groups import ProcessGroups
@@ -39,7 +39,7 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
     note("\n".join([*corpus.sources_summary(with_splits=False), *_training_notes(corpus, source)]))
     sources = corpus.held_out("eval", can_pack=False)
     first = next(iter(sources.values()))
-    seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.stores)
+    seq_len, vocabulary = first.seq_len, needed_vocabulary(source, tokenizer, first.caches)
     rows = min(max(map(len, sources.values())), max(1, _TOKENS_A_PASS[hardware.device] // seq_len))
     config, structure = _with_faithful_numbers(config, source, hardware), probe_model(source)
     estimate = make_estimate(

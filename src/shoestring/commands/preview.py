@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from shoestring.config import Config
-from shoestring.data import Corpus, prepare
+from shoestring.data.corpus import Corpus, prepare
 from shoestring.generation import IncrementalDetokenizer
 from shoestring.modeling.resolve import find_model, load_tokenizer
 from shoestring.models.chunked import ChunkedConfig

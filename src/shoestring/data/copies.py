@@ -19,7 +19,7 @@ from shoestring.data.dataset import Examples, Indices, Mask, item_checksums, ite
 from shoestring.data.tokenize import IGNORED_BIT
 
 Hashes = NDArray[np.uint64]
-Selection = Sequence[tuple[TokenCache, Examples]]  # its examples are numbered in this order, across the stores
+Selection = Sequence[tuple[TokenCache, Examples]]  # its examples are numbered in this order, across the caches
 
 SHINGLE_BYTES = 48
 LARGE_TOKENS = 2**21  # above this, only a sample of the shingles is compared, and the result is cached
@@ -71,7 +71,7 @@ def find_copies(held: Selection, trained: Selection, tokenizer: Any) -> Copies:
 
 
 def _identity(selection: Selection) -> list[tuple[str, str]]:
-    return [(store.key, hashlib.sha256(examples.tobytes()).hexdigest()) for store, examples in selection]
+    return [(cache.key, hashlib.sha256(examples.tobytes()).hexdigest()) for cache, examples in selection]
 
 
 @dataclass(frozen=True)
@@ -108,22 +108,22 @@ class _Hasher:
     def chunks(self, selection: Selection, wanted: Mask | None = None) -> Iterator[_Chunk]:
         """With `wanted`, only the chunks that hold one of the marked examples."""
         first_number = 0
-        for store, examples in selection:
-            salts = _salts(store, examples)
+        for cache, examples in selection:
+            salts = _salts(cache, examples)
             chunk_numbers = np.cumsum(examples["length"], dtype=np.int64) // _CHUNK_TOKENS
             edges = [*np.flatnonzero(np.diff(chunk_numbers, prepend=-1)), len(examples)]
             for start, stop in pairwise(edges):
                 numbers = first_number + np.arange(start, stop)
                 if wanted is None or wanted[numbers].any():
-                    yield self._chunk(store, examples[start:stop], salts[start:stop], numbers)
+                    yield self._chunk(cache, examples[start:stop], salts[start:stop], numbers)
             first_number += len(examples)
 
-    def _chunk(self, store: TokenCache, examples: Examples, salts: Hashes, numbers: Indices) -> _Chunk:
+    def _chunk(self, cache: TokenCache, examples: Examples, salts: Hashes, numbers: Indices) -> _Chunk:
         lengths = examples["length"].astype(np.int64) - examples["bos"]
         starts, stops = examples["start"], examples["start"] + lengths
         after_gap = np.r_[True, starts[1:] != stops[:-1]]
         stretches = zip(starts[after_gap], stops[np.roll(after_gap, -1)], strict=True)
-        stored = np.concatenate([store.tokens[start:stop] for start, stop in stretches])
+        stored = np.concatenate([cache.tokens[start:stop] for start, stop in stretches])
         sizes, token_hashes = self._look_up((stored & ~IGNORED_BIT).astype(np.intp))
 
         # Both have one entry for each edge between tokens: the bytes before it, and their hash.
@@ -135,7 +135,7 @@ class _Hasher:
             return (sums[stop] - sums[first]) * self._inverse_powers[offsets[first]]
 
         edges = _running_sum(lengths)
-        kinds = store.records["is_chat"][examples["record"]] * _CHAT_SALT
+        kinds = cache.records["is_chat"][examples["record"]] * _CHAT_SALT
         is_short = np.diff(offsets[edges]) < SHINGLE_BYTES
         is_chat = kinds != 0
         wholes = hashes(edges[:-1], edges[1:]) + kinds + salts * (is_chat | is_short)
@@ -205,12 +205,12 @@ def _running_sum(values: NDArray[Any]) -> NDArray[Any]:
     return sums
 
 
-def _salts(store: TokenCache, examples: Examples) -> Hashes:
+def _salts(cache: TokenCache, examples: Examples) -> Hashes:
     """For each example that is only a part of a document or conversation, the checksum of all of it. Otherwise 0.
 
     Two documents that end in the same few words, or two conversations that open alike, are not copies for that.
     """
-    records = store.records
+    records = cache.records
     items = item_numbers(records)
     is_split_chat = (np.bincount(items) > 1)[items[examples["record"]]]
     is_document = ~records["is_chat"][examples["record"]]

@@ -65,7 +65,7 @@ class Corpus:
         """
         summed = hashlib.sha256()
         for part in self.parts:
-            summed.update(digest(part.store.tokens_digest, part.store.bos, len(part.examples)).encode())
+            summed.update(digest(part.cache.tokens_digest, part.cache.bos, len(part.examples)).encode())
             for field in ("start", "length", "context", "bos"):
                 summed.update(part.examples[field].astype("<i8").data)
             for split in ("train", "eval", "test"):
@@ -76,12 +76,12 @@ class Corpus:
 
     @property
     def stop_token_ids(self) -> list[int]:
-        taught = {token for part in self.parts for token in part.store.stats.stop_token_ids}
+        taught = {token for part in self.parts for token in part.cache.stats.stop_token_ids}
         return [*sorted(taught - {self.template.encoder.eos}), self.template.encoder.eos]
 
     @property
     def is_chat(self) -> bool:
-        return any(part.store.records["is_chat"].any() for part in self.parts if part.role == "train")
+        return any(part.cache.records["is_chat"].any() for part in self.parts if part.role == "train")
 
     def summary(self) -> list[str]:
         facts = [f"Rows of {self.seq_len:,} tokens", f"{self.train_tokens:,} tokens an epoch"]
@@ -108,7 +108,7 @@ class Corpus:
         """A file that is read now, and that would be skipped as a run's output once `run_folder` holds a run."""
         folder = Path(run_folder).expanduser().resolve()
         for part in self.parts:
-            local = {file.name: file.fetch().resolve() for file in part.store.files if not file.is_remote}
+            local = {file.name: file.fetch().resolve() for file in part.cache.files if not file.is_remote}
             inside = [name for name, path in local.items() if path.is_relative_to(folder)]
             # A run's folder is skipped whole only where the source starts above it.
             starts_above = not fixed_folder(part.name).resolve().is_relative_to(folder)
@@ -133,7 +133,7 @@ class Corpus:
         rows = [self._rows(examples, can_pack, self.seed if shuffle else None) for examples in runs]
         edges = np.cumsum(np.concatenate([[0], *(np.diff(run.edges) for run in rows)]))
         joined = PackedDataset(
-            self._stores, _joined([run.examples for run in rows]), edges, self.seq_len, rows[0].pad_id
+            self._caches, _joined([run.examples for run in rows]), edges, self.seq_len, rows[0].pad_id
         )
         weights, seed = self.settings.weights or (1,), self.seed if shuffle else None
         return BatchSampler(joined, [len(run) for run in rows], weights, self.settings.batch_tokens, seed)
@@ -143,8 +143,8 @@ class Corpus:
         return {part.name: self._rows(part.examples[part.chosen[split]], can_pack, None) for part in held}
 
     @property
-    def _stores(self) -> list[TokenCache]:
-        return [part.store for part in self.parts]
+    def _caches(self) -> list[TokenCache]:
+        return [part.cache for part in self.parts]
 
     def _training(self) -> list[Examples]:
         parts = [part for part in self.parts if part.role == "train"]
@@ -163,13 +163,13 @@ class Corpus:
             order, counts = pack_tightly(examples["length"][mixed], self.seq_len)
             examples = examples[mixed[order]]
         return PackedDataset(
-            self._stores, examples, np.r_[0, np.cumsum(counts)], self.seq_len, self.template.encoder.eos
+            self._caches, examples, np.r_[0, np.cumsum(counts)], self.seq_len, self.template.encoder.eos
         )
 
     def _spelled(self, example: Any) -> tuple[str, NDArray[np.int64], NDArray[np.bool_]]:
-        store = self.parts[example["store"]].store
-        record = store.records[example["record"]]
-        return place_name(store.files, (record["file"], record["line"])), *example_tokens(self._stores, example)
+        cache = self.parts[example["cache"]].cache
+        record = cache.records[example["record"]]
+        return place_name(cache.files, (record["file"], record["line"])), *example_tokens(self._caches, example)
 
 
 def prepare(
@@ -192,13 +192,13 @@ def prepare(
         )
     template = _template(tokenizer, settings, context_tokens)
     wanted = _wanted(sources, settings)
-    stores = _load([source.splits[split] for source, split, _ in wanted], template, settings)
-    seq_len = settings.seq_len or default_seq_len(stores, context_tokens, settings.batch_tokens, settings.pack)
+    caches = _load([source.splits[split] for source, split, _ in wanted], template, settings)
+    seq_len = settings.seq_len or default_seq_len(caches, context_tokens, settings.batch_tokens, settings.pack)
     parts = []
-    for number, ((source, split, role), store) in enumerate(zip(wanted, stores, strict=True)):
+    for number, ((source, split, role), cache) in enumerate(zip(wanted, caches, strict=True)):
         is_own_split = role != "train" and not _held_out_by(settings)[role][0]
         notes = [] if is_own_split else _notes(source, split, role)
-        part = _part(source.name, role, notes, store, cut(store, number, seq_len), seq_len, settings)
+        part = _part(source.name, role, notes, cache, cut(cache, number, seq_len), seq_len, settings)
         if role == "train":
             holdout.draw(part, _shares(source, settings), seed)
         elif role == "eval" and settings.holdout is None and not settings.eval_data:
@@ -235,14 +235,14 @@ def prepare_evaluation(
     found = find_sources(sources, settings)
     preferred: tuple[Split, ...] = ("test", "eval", "train")
     wanted = [(source, next(split for split in preferred if split in source.splits)) for source in found]
-    stores = _load([source.splits[split] for source, split in wanted], template, settings)
-    seq_len = settings.seq_len or default_seq_len(stores, context_tokens, None, pack=False)
+    caches = _load([source.splits[split] for source, split in wanted], template, settings)
+    seq_len = settings.seq_len or default_seq_len(caches, context_tokens, None, pack=False)
     if stride is not None and not 0 < stride <= (settings.seq_len or max(seq_len, TEXT_TOKENS)):
         raise UserError(f"--stride must be between 1 and --seq-len ({seq_len}), or some tokens would be passed over.")
     parts = []
-    for number, ((source, split), store) in enumerate(zip(wanted, stores, strict=True)):
-        examples = cut(store, number, seq_len, stride)
-        parts.append(_part(source.name, "eval", _notes(source, split, "eval"), store, examples, seq_len, settings))
+    for number, ((source, split), cache) in enumerate(zip(wanted, caches, strict=True)):
+        examples = cut(cache, number, seq_len, stride)
+        parts.append(_part(source.name, "eval", _notes(source, split, "eval"), cache, examples, seq_len, settings))
     return Corpus(parts, template, settings, 0, seq_len, None, _fingerprints(sources, wanted))
 
 
@@ -274,8 +274,8 @@ def _unscored_tests(
     for source, _, role in wanted:
         if role == "train" and "test" in source.splits:
             with suppress(UserError):  # a test split that is published without its answers cannot be read
-                store = load_token_cache(source.splits["test"], template, settings)
-                parts.append(_part(source.name, "test", [], store, cut(store, 0, seq_len), seq_len, settings))
+                cache = load_token_cache(source.splits["test"], template, settings)
+                parts.append(_part(source.name, "test", [], cache, cut(cache, 0, seq_len), seq_len, settings))
     return parts
 
 
@@ -311,14 +311,14 @@ def _template(tokenizer: Any, settings: DataConfig, context_tokens: int | None) 
 
 
 def _load(groups: Sequence[Sequence[File]], template: Template, settings: DataConfig) -> list[TokenCache]:
-    stores = [load_token_cache(files, template, settings) for files in groups]
+    caches = [load_token_cache(files, template, settings) for files in groups]
     evict()
-    if settings.columns and not any(store.stats.used_columns for store in stores):
-        read_as = "; ".join(how for store in stores for how in store.stats.read_as) or "plain text"
+    if settings.columns and not any(cache.stats.used_columns for cache in caches):
+        read_as = "; ".join(how for cache in caches for how in cache.stats.read_as) or "plain text"
         raise UserError(
             f"--columns asks for {listing(settings.columns, 30)}, but no source has that. Found: {read_as}."
         )
-    return stores
+    return caches
 
 
 def _notes(source: DataSource, split: Split, role: Split) -> list[str]:
@@ -332,11 +332,11 @@ def _notes(source: DataSource, split: Split, role: Split) -> list[str]:
 
 
 def _part(
-    name: str, role: Split, notes: list[str], store: TokenCache, examples: Examples, seq_len: int, settings: DataConfig
+    name: str, role: Split, notes: list[str], cache: TokenCache, examples: Examples, seq_len: int, settings: DataConfig
 ) -> SourceSplit:
-    examples = first_examples(store.records, examples, settings.max_examples)
+    examples = first_examples(cache.records, examples, settings.max_examples)
     chosen = {split: np.full(len(examples), split == role) for split in get_args(Split)}
-    part = SourceSplit(name, role, notes, store, examples, chosen)
+    part = SourceSplit(name, role, notes, cache, examples, chosen)
     if not len(examples):
         raise UserError(f"{part.name} has nothing to score: {'; '.join(problems(part, seq_len)) or 'it is empty'}.")
     if settings.max_examples and is_capped(part, settings.max_examples):

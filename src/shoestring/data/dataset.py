@@ -107,7 +107,7 @@ def _best_fill(available: list[int], left: list[int], room: int) -> dict[int, in
 
 # `length` counts the BOS that a later piece of a document is given; `context` counts tokens that only give context.
 EXAMPLE = np.dtype(
-    [("store", "u2"), ("record", "u4"), ("start", "i8"), ("length", "i4"), ("context", "i4"), ("bos", "?")]
+    [("cache", "u2"), ("record", "u4"), ("start", "i8"), ("length", "i4"), ("context", "i4"), ("bos", "?")]
 )
 Examples = NDArray[Any]
 Mask = NDArray[np.bool_]
@@ -121,7 +121,7 @@ class SourceSplit:
     name: str
     role: Split
     notes: list[str]
-    store: TokenCache
+    cache: TokenCache
     examples: Examples
     chosen: dict[str, Mask]  # for each split, which examples are in it
     released: list[int] = field(default_factory=list)  # examples that could not stay held out, for their copies
@@ -133,14 +133,14 @@ def longest_row(seq_len: int | None, context_tokens: int | None) -> int:
 
 
 def default_seq_len(
-    stores: Sequence[TokenCache], context_tokens: int | None, batch_tokens: int | None, pack: bool
+    caches: Sequence[TokenCache], context_tokens: int | None, batch_tokens: int | None, pack: bool
 ) -> int:
     """Enough for the longest conversation, and for text up to 1,024 tokens."""
 
     def longest(is_chat: bool) -> int:
-        return max(int(s.records["length"].max(initial=2, where=s.records["is_chat"] == is_chat)) for s in stores)
+        return max(int(s.records["length"].max(initial=2, where=s.records["is_chat"] == is_chat)) for s in caches)
 
-    total = sum(len(store.tokens) for store in stores) if pack else 0
+    total = sum(len(cache.tokens) for cache in caches) if pack else 0
     roomy = min(TEXT_TOKENS, batch_tokens or TEXT_TOKENS)
     needed = max(longest(True), min(max(longest(False), total // 64), roomy))
     most = min(longest_row(None, context_tokens), max(batch_tokens or 2**62, needed))
@@ -148,20 +148,20 @@ def default_seq_len(
     if not total or max(longest(False), needed) >= min(roomy, most):
         return plain
     # Small data of like lengths can waste much of a row: examples of 300 tokens fill 60% of 512, but 99% of 608.
-    lengths = np.concatenate([store.records["length"] for store in stores])
+    lengths = np.concatenate([cache.records["length"] for cache in caches])
     choices = [plain, *range(-(-needed // 32) * 32, min(roomy, most, total // 20) + 1, 32)]
     return min(choices, key=lambda size: max(len(pack_tightly(lengths, size)[1]) * size / total, 1.02))
 
 
-def cut(store: TokenCache, number: int, seq_len: int, stride: int | None = None) -> Examples:
+def cut(cache: TokenCache, number: int, seq_len: int, stride: int | None = None) -> Examples:
     """Documents in as many pieces as they need, and the start of each conversation that has something to score."""
-    records, bos = store.records, len(store.bos)
+    records, bos = cache.records, len(cache.bos)
     lengths = records["length"]
     step = min(stride or seq_len, seq_len - bos)
     later = np.where(records["is_chat"], 0, -(-np.maximum(lengths - seq_len, 0) // step))
     counts = np.where((records["prompt_len"] < seq_len) & (lengths > 1), later + 1, 0)
     examples = np.zeros(counts.sum(), EXAMPLE)
-    examples["store"] = number
+    examples["cache"] = number
     examples["record"] = np.repeat(np.arange(len(records), dtype=np.uint32), counts)
     examples["start"] = np.repeat(np.cumsum(lengths) - lengths, counts)
     examples["length"] = np.repeat(np.minimum(lengths, seq_len), counts)
@@ -212,12 +212,12 @@ def first_examples(records: NDArray[Any], examples: Examples, count: int | None)
 _NARROWEST_TOKENS = 32
 
 
-def example_tokens(stores: Sequence[TokenCache], example: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+def example_tokens(caches: Sequence[TokenCache], example: Any) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
     """An example's ids, and whether each is a prediction target."""
     number, _, start, length, context, bos = example.item()
-    stored = stores[number].tokens[start : start + length - bos]
+    stored = caches[number].tokens[start : start + length - bos]
     if bos:
-        stored = np.concatenate([np.array(stores[number].bos, np.uint32), stored])
+        stored = np.concatenate([np.array(caches[number].bos, np.uint32), stored])
     scored = stored < IGNORED_BIT
     scored[: max(1, context)] = False
     return (stored & ~IGNORED_BIT).astype(np.int64), scored
@@ -225,7 +225,7 @@ def example_tokens(stores: Sequence[TokenCache], example: Any) -> tuple[NDArray[
 
 @dataclass(frozen=True)
 class PackedDataset:
-    stores: Sequence[TokenCache]
+    caches: Sequence[TokenCache]
     examples: Examples
     edges: Indices  # row i holds examples[edges[i] : edges[i + 1]]
     seq_len: int
@@ -261,7 +261,7 @@ class PackedDataset:
         for row, examples in enumerate(members):
             start = stop = 0
             for example in examples:
-                tokens, scored = example_tokens(self.stores, example)
+                tokens, scored = example_tokens(self.caches, example)
                 start, stop = stop, stop + len(tokens)
                 ids[row, start:stop] = tokens
                 targets[row, start : stop - 1] = np.where(scored, tokens, IGNORE_INDEX)[1:]

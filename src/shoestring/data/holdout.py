@@ -26,14 +26,14 @@ def draw(part: SourceSplit, shares: Mapping[Split, float | None], seed: int) -> 
     for index, split in enumerate(_DRAWN_IN_TURN):
         left, share = np.flatnonzero(part.chosen["train"]), shares[split]
         share = share and share * len(part.examples) / len(left)  # of the whole, not of what is left
-        held = left[_hold_out(part.examples[left], part.store.records, share, [seed, _STREAM, index])]
+        held = left[_hold_out(part.examples[left], part.cache.records, share, [seed, _STREAM, index])]
         part.chosen["train"][held], part.chosen[split][held] = False, True
 
 
 def cap(part: SourceSplit) -> None:
     """A dataset's own validation split can be huge. Only its start is scored, in whole conversations."""
     lengths = part.examples["length"]
-    units = unit_numbers(part.store.records, part.examples)
+    units = unit_numbers(part.cache.records, part.examples)
     last_unit = units[np.cumsum(lengths) - lengths < DEFAULT_HOLDOUT_TOKENS][-1]
     part.chosen["eval"] &= units <= last_unit
     if unscored := np.count_nonzero(units > last_unit):
@@ -46,7 +46,7 @@ class _Side:
     def __init__(self, parts: Sequence[SourceSplit], splits: Sequence[Split]) -> None:
         self.parts, self._splits = parts, splits
         self._places = [np.flatnonzero(np.any([part.chosen[split] for split in splits], axis=0)) for part in parts]
-        self.selection = [(part.store, part.examples[at]) for part, at in zip(parts, self._places, strict=True)]
+        self.selection = [(part.cache, part.examples[at]) for part, at in zip(parts, self._places, strict=True)]
         self.lengths = np.concatenate([examples["length"] for _, examples in self.selection])
         self.part_numbers = np.repeat(np.arange(len(parts)), [len(at) for at in self._places])
 
@@ -54,8 +54,8 @@ class _Side:
     def units(self) -> Indices:
         """Examples that belong to one conversation have the same number."""
         numbers, first = [], 0
-        for store, examples in self.selection:
-            numbers.append(first + unit_numbers(store.records, examples))
+        for cache, examples in self.selection:
+            numbers.append(first + unit_numbers(cache.records, examples))
             first += len(examples)
         return np.concatenate(numbers)
 
@@ -179,7 +179,7 @@ def _affordable(
 
 
 def _refusal(given: SourceSplit, trained: SourceSplit) -> str:
-    if given.name == trained.name and given.store.files[0].name != trained.store.files[0].name:
+    if given.name == trained.name and given.cache.files[0].name != trained.cache.files[0].name:
         return (
             f"The {SPLIT_NAMES[given.role]} split of {given.name} holds most of its training split, "
             "so its score would not be a held-out one. Name the training files themselves, or add --holdout 0."

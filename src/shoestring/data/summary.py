@@ -18,13 +18,13 @@ BRIEF_TOKENS = 32
 
 
 def describe(part: SourceSplit, seq_len: int, width: int, with_splits: bool = True) -> list[str]:
-    examples, records = part.examples, part.store.records
+    examples, records = part.examples, part.cache.records
     is_chat = records["is_chat"][examples["record"][opens_item(records, examples)]]
     kinds = {"document": int((~is_chat).sum()), "conversation": int(is_chat.sum())}
     head = " and ".join(_counted(count, kind) for kind, count in kinds.items() if count)
     if len(examples) != len(is_chat):
         head += f" in {len(examples):,} examples"
-    facts = [f"{head}, {examples['length'].sum():,} tokens", *part.store.stats.read_as]
+    facts = [f"{head}, {examples['length'].sum():,} tokens", *part.cache.stats.read_as]
     details = [*part.notes, *problems(part, seq_len), *(_splits(part) if with_splits else [])]
     width = width if len(part.name) + 2 <= width else 2  # under a long name, its details would leave the screen
     return [f"{part.name}  ".ljust(width) + "; ".join(facts), *(" " * width + detail for detail in details)]
@@ -47,14 +47,14 @@ def _splits(part: SourceSplit) -> list[str]:
 def _tally_examples(part: SourceSplit, which: Sequence[int] | Indices, event: str) -> list[str]:
     if not len(which):
         return []
-    record = part.store.records[part.examples["record"][min(which)]]
+    record = part.cache.records[part.examples["record"][min(which)]]
     noun = "example" if len(which) == 1 else "examples"
-    return [tally(len(which), f"{noun} {event}", place_name(part.store.files, (record["file"], record["line"])))]
+    return [tally(len(which), f"{noun} {event}", place_name(part.cache.files, (record["file"], record["line"])))]
 
 
 def problems(part: SourceSplit, seq_len: int) -> list[str]:
     """What reading skipped or changed, and what did not fit a row. A conversation counts once."""
-    records, events = part.store.records, dict(part.store.stats.events)
+    records, events = part.cache.records, dict(part.cache.stats.events)
     firsts = np.flatnonzero(~records["continues"])
     is_chat = records["is_chat"][firsts]
     is_long = np.logical_or.reduceat(records["length"] > seq_len, firsts)
@@ -67,13 +67,13 @@ def problems(part: SourceSplit, seq_len: int) -> list[str]:
         if which.any():
             first = records[firsts[which.argmax()]]
             events[event] = int(which.sum()), (first["file"], first["line"])
-    return [tally(count, event, place_name(part.store.files, place)) for event, (count, place) in events.items()]
+    return [tally(count, event, place_name(part.cache.files, place)) for event, (count, place) in events.items()]
 
 
 def idle_settings(settings: DataConfig, parts: Sequence[SourceSplit]) -> list[str]:
     """A line for each setting that was given and changed nothing."""
-    has_chats = any(part.store.records["is_chat"].any() for part in parts)
-    lines = idle_flags(settings, [part.store.stats for part in parts], has_chats)
+    has_chats = any(part.cache.records["is_chat"].any() for part in parts)
+    lines = idle_flags(settings, [part.cache.stats for part in parts], has_chats)
     if settings.max_examples and not any(is_capped(part, settings.max_examples) for part in parts):
         lines.append("--max-examples changed nothing: no source has that many.")
     if len(settings.weights) == 1:
@@ -87,7 +87,7 @@ def idle_settings(settings: DataConfig, parts: Sequence[SourceSplit]) -> list[st
 
 def is_capped(part: SourceSplit, max_examples: int) -> bool:
     """Whether reading or cutting stopped at --max-examples."""
-    records = part.store.records
+    records = part.cache.records
     units = unit_numbers(records, part.examples)
     return max(int(np.count_nonzero(~records["continues"])), int(units[-1]) + 1) >= max_examples
 

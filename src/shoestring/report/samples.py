@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from shoestring.config.settings import ReportConfig
-from shoestring.data import IGNORE_INDEX, Batch, PackedDataset
+from shoestring.data.dataset import IGNORE_INDEX, Batch, PackedDataset
 from shoestring.engine.engine import Engine
 from shoestring.generation import IncrementalDetokenizer
 from shoestring.modeling.attention import capture_attention

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from shoestring.data import IGNORE_INDEX, PackedDataset
+from shoestring.data.dataset import IGNORE_INDEX, PackedDataset
 from shoestring.engine.engine import Engine
 from shoestring.terminal import progress_bar
 

@@ -26,7 +26,7 @@ from shoestring.compat import is_compiler_failure
 from shoestring.config import LEARNING_SECTIONS, Config, flag
 from shoestring.config.file import DEFAULTS_KEY
 from shoestring.config.settings import MemoryConfig, ModelConfig
-from shoestring.data import absolute
+from shoestring.data.resolve import absolute
 from shoestring.distributed.groups import ProcessGroups
 from shoestring.errors import ShoestringError, UserError
 from shoestring.modeling.resolve import ModelSource, find_model

@@ -13,8 +13,9 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from shoestring.config import Config
-from shoestring.data import BatchSampler, Corpus, PackedDataset, prepare
 from shoestring.data.cache import TokenCache
+from shoestring.data.corpus import Corpus, prepare
+from shoestring.data.dataset import BatchSampler, PackedDataset
 from shoestring.data.tokenize import IGNORED_BIT
 from shoestring.device import MallocPolicy
 from shoestring.distributed.groups import ProcessGroups
@@ -82,7 +83,7 @@ def set_up(
             f"--out {config.job.out} holds some of the data, such as {hidden}, and a run folder is never read as data. "
             "Give --out a new folder."
         )
-    vocabulary = needed_vocabulary(source, tokenizer, [part.store for part in corpus.parts])
+    vocabulary = needed_vocabulary(source, tokenizer, [part.cache for part in corpus.parts])
     structure = probe_model(source)
     batches = corpus.batches(structure.supports_packing)
     if (

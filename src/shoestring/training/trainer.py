@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from shoestring.config.settings import OptimizerConfig
-from shoestring.data import BatchSampler
+from shoestring.data.dataset import BatchSampler
 from shoestring.distributed.groups import ProcessGroups, under_torchrun
 from shoestring.engine.engine import Engine
 from shoestring.errors import ShoestringError, UserError
