@@ -18,7 +18,7 @@ from shoestring.terminal import notes
 from shoestring.training import run as launch
 
 FORKING = multiprocessing.get_context("forkserver")
-FORKING.set_forkserver_preload(["shoestring.commands.train", "pytest", "transformers.models.gpt2.modeling_gpt2"])
+FORKING.set_forkserver_preload(["shoestring.training.workers", "pytest", "transformers.models.gpt2.modeling_gpt2"])
 ENOUGH_GPUS = torch.cuda.device_count() >= 4
 DEVICE = "cuda" if ENOUGH_GPUS else "cpu"
 

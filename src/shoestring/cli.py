@@ -15,6 +15,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
+from shoestring import api, display
 from shoestring.config import SECTION_OF, SECTIONS, flag, unknown_setting
 from shoestring.config.settings import Seconds, default_text
 from shoestring.errors import ShoestringError, UserError
@@ -120,8 +121,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         name, settings = parse(sys.argv[1:] if argv is None else argv)
         as_json = settings.pop("json", False)
         name = "import_config" if name == "import" else name  # a keyword of Python
-        module = importlib.import_module("shoestring.exporting" if name == "export" else f"shoestring.commands.{name}")
-        module.display(getattr(module, name)(**settings), as_json)
+        display.show_result(name, getattr(api, name)(**settings), as_json)
     except ShoestringError as error:
         note(str(error))
         sys.exit(error.exit_status)

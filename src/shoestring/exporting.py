@@ -36,7 +36,7 @@ from shoestring.modeling.save import Description, TrainingMetadata, describe, pu
 from shoestring.modeling.tokenizer import TEMPLATE_FOLDER, TOKENIZER_FILES
 from shoestring.optim.quantize import derive_seed, draw_noise, stochastic_round_bf16
 from shoestring.planner.plan import DTYPES
-from shoestring.terminal import note, progress_bar, show
+from shoestring.terminal import note, progress_bar
 
 _CHAT_PROMPT = (
     'turns = [{"role": "user", "content": "Hello!"}]',
@@ -151,9 +151,8 @@ class Export:
     format: str = "hf"
 
 
-def export(model: Name | None = None, folder: Name | None = None, **settings: Any) -> Export:
+def export_model(config: Config, folder: Name | None) -> Export:
     """Writes `model` to the new or empty `folder`."""
-    config = Config.load(model=model, **settings)
     if not (config.job.model and folder):
         raise UserError("Name the model and a new folder, as in: shoestring export runs/mine my-model")
     target = Path(folder).expanduser()
@@ -167,15 +166,6 @@ def export(model: Name | None = None, folder: Name | None = None, **settings: An
     except (OSError, SafetensorError) as error:
         raise ShoestringError(f"Could not write {target}: {getattr(error, 'strerror', None) or error}.") from error
     return Export(target, push(target, repository, public) if repository else None, config.exporting.format)
-
-
-def display(result: Export, _as_json: bool = False) -> None:
-    if result.format == "hf":
-        show(f"Model in {result.folder}. transformers loads its weights, tokenizer and stop tokens as written.")
-    else:
-        show(f"Model in {result.folder}, in the {result.format} format. Its weights read back as written.")
-    if result.url:
-        show(f"Pushed to {result.url}")
 
 
 def _check_unused(target: Path) -> None:

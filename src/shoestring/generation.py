@@ -13,17 +13,11 @@ Turning tokens into text one at a time.
 
 import gc
 import re
-import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.live import Live
-from rich.table import Column, Table
-from rich.text import Text
 from torch import Tensor
 from transformers import (
     GenerationConfig,
@@ -46,7 +40,7 @@ from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer
 from shoestring.modeling.save import TrainingMetadata, set_eos_tokens
 from shoestring.planner.hardware import detect
 from shoestring.planner.plan import DTYPES
-from shoestring.terminal import inert, note, progress_bar, show, size
+from shoestring.terminal import note, progress_bar, size
 
 _MOST_HELD_TOKENS = 8  # past this, the bytes are not going to make a character
 
@@ -216,7 +210,7 @@ class TextGenerator:
         self.swap_with: TextGenerator | None = None  # one that needs the same memory
         self._model: PreTrainedModel | None = None
 
-    def reply(self, prompt: str, show: Callable[[str], None]) -> Reply:
+    def reply(self, prompt: str, show: Callable[[str], None] = lambda _: None) -> Reply:
         """Shows the text as it comes. In a chat, the prompt and the reply join `turns`."""
         turns, ids = self._fitted([*self.turns, {"role": "user", "content": prompt}])
         wanted_tokens, context_tokens = len(ids) + self._sampling.max_tokens, self._source.context_tokens
@@ -314,37 +308,3 @@ def _write(model: PreTrainedModel, draft: Sampler, most_tokens: int) -> None:
     model.generate(
         ids, attention_mask=torch.ones_like(ids), logits_processor=[draft], max_new_tokens=most_tokens - ids.shape[1]
     )
-
-
-def answer(speakers: Mapping[str, TextGenerator], prompt: str, echo: bool) -> Reply:
-    if not echo:
-        replies = {name: speaker.reply(prompt, lambda _: None) for name, speaker in speakers.items()}
-    elif len(speakers) > 1 and sys.stdout.isatty() and not speakers["tuned"].swap_with:
-        replies = _side_by_side(speakers, prompt)
-    else:
-        replies = {}
-        for name, speaker in speakers.items():
-            if len(speakers) > 1:
-                show(f"[{name}]")
-            replies[name] = speaker.reply(prompt, partial(show, end=""))
-            show("")
-    for name, reply in replies.items():
-        if echo and reply.limit:
-            note(f"The {f'{name} ' if len(replies) > 1 else ''}reply was cut short by {reply.limit}.")
-    replies["tuned"].base = replies.get("base")
-    return replies["tuned"]
-
-
-def _side_by_side(speakers: Mapping[str, TextGenerator], prompt: str) -> dict[str, Reply]:
-    for speaker in speakers.values():
-        speaker.load()  # its progress bar would draw over the table
-    texts = {name: Text() for name in speakers}
-    table = Table(*(Column(name, ratio=1, overflow="fold") for name in speakers), expand=True, show_edge=False)
-    table.add_row(*texts.values())
-
-    def append(name: str, piece: str) -> None:
-        texts[name].append(inert(piece))
-        live.refresh()
-
-    with Live(table, console=Console(), auto_refresh=False) as live:
-        return {name: speaker.reply(prompt, partial(append, name)) for name, speaker in speakers.items()}

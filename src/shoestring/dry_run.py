@@ -1,28 +1,29 @@
 """shoestring plan: will it fit, where does everything go, and how long will it take."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
-from shoestring.config import Config, Name
+from shoestring.config import Config
+from shoestring.data.corpus import Corpus, prepare
+from shoestring.generation import IncrementalDetokenizer
 from shoestring.modeling.probe import probe_model
-from shoestring.modeling.resolve import ModelSource, find_model
+from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer
+from shoestring.models.chunked import ChunkedConfig
 from shoestring.planner.hardware import Hardware, detect
 from shoestring.planner.plan import ParallelDims, gpu_shortage, local_workers
 from shoestring.planner.report import PlanEstimate
 from shoestring.run_dir import RunFolder
-from shoestring.terminal import note, show, size
+from shoestring.terminal import note
 from shoestring.training.checks import disk_shortage, further_checkpoints, most_checkpoints, run_folder_bytes
 from shoestring.training.setup import make_estimate, set_up
 
 # Stand-ins for what the data would decide.
 _SEQ_LEN, _BATCH_TOKENS, _STEPS = 2048, 16384, 1000
+_SHOWN_TOKENS = 200
 
 
-def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> PlanEstimate:
+def plan_run(config: Config) -> PlanEstimate:
     """From the model's config alone or, given `data`, exactly as `train` would plan it."""
-    config = Config.load(model=model, data=data, **settings)
     source = find_model(config.job.model, config.model)
     workers = local_workers(config)
     # A run of one worker would be a process like this one. Several would start beside it, and have yet to take RAM.
@@ -42,6 +43,30 @@ def plan(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
         shortages=_shortages(estimate, config, checkpoints),
         run_folder_bytes=run_folder_bytes(estimate, config, checkpoints),
     )
+
+
+@dataclass(frozen=True)
+class ChunkedCorpus(Corpus):
+    chunk_tokens: int
+
+    def in_chunks(self, ids: Sequence[int]) -> str:
+        """On one line. A character whose tokens straddle a boundary is shown after it."""
+        text, spelling = "", IncrementalDetokenizer(self.template.tokenizer)
+        for position, token in enumerate(ids[:_SHOWN_TOKENS]):
+            piece, spelling = spelling.add(token)
+            text += "│" * (position > 0 and position % self.chunk_tokens == 0) + piece
+        return text.replace("\n", "\\n") + "…" * (len(ids) > _SHOWN_TOKENS)
+
+
+def preview_data(config: Config) -> Corpus:
+    """The data as `train` would see it. `summary()` describes it, and `examples()` gives every example's tokens."""
+    source = find_model(config.job.model, config.model)
+    corpus = prepare(
+        config.job.data, load_tokenizer(source), config.data, seed=config.job.seed, context_tokens=source.context_tokens
+    )
+    if isinstance(source.config, ChunkedConfig):
+        return ChunkedCorpus(**vars(corpus), chunk_tokens=source.config.chunk_tokens)
+    return corpus
 
 
 def _shortages(estimate: PlanEstimate, config: Config, checkpoints: int) -> tuple[str, ...]:
@@ -72,16 +97,3 @@ def _estimate_without_data(
         packed=structure.supports_packing and config.data.pack,
         steps=config.learning.steps or _STEPS,
     )
-
-
-def display(estimate: PlanEstimate, as_json: bool) -> None:
-    if as_json:
-        show(json.dumps(estimate.as_json()))
-        return
-    show("\n".join(estimate.lines()))
-    if not estimate.fits:
-        show(estimate.refusal())
-    elif estimate.hardware.present:
-        show("It fits.")
-    else:
-        show(f"It fits. That machine also needs {size(estimate.run_folder_bytes)} of disk for the run folder.")

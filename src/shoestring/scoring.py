@@ -1,15 +1,12 @@
 """shoestring eval: loss, perplexity and token accuracy of any model, even one too large for the GPU."""
 
-import json
 import math
-from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from shoestring.config import Config, Name
+from shoestring.config import Config
 from shoestring.data.corpus import Corpus, prepare, prepare_evaluation
 from shoestring.data.holdout import trained_on
 from shoestring.device import fastest_fp32_products, restoring_allocator_limit
@@ -20,17 +17,16 @@ from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer
 from shoestring.planner.hardware import Hardware, detect
 from shoestring.planner.plan import ParallelDims
 from shoestring.run_dir import TRAINING_FILE, RunFolder
-from shoestring.terminal import note, show, show_table
-from shoestring.training.evaluate import Evaluation, Score, evaluate
+from shoestring.terminal import note
+from shoestring.training.evaluate import Evaluation, evaluate
 from shoestring.training.setup import load_engine, make_estimate, needed_vocabulary
 
 _TOKENS_A_PASS = {"cpu": 2048, "cuda": 32768}  # enough on a GPU to hide the transfer of parked weights
 
 
 @restoring_allocator_limit()
-def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, **settings: Any) -> Evaluation:
+def score_model(config: Config) -> Evaluation:
     """Scores all of `data`. The result is weighted by token, and `sources` has each source's own."""
-    config = Config.load(model=model, data=data, **settings)
     source = find_model(config.job.model, config.model)
     hardware, tokenizer = detect(config.placement), load_tokenizer(source)
     corpus = prepare_evaluation(
@@ -54,23 +50,6 @@ def eval(model: Name | None = None, data: Name | Sequence[Name] | None = None, *
         compute = estimate.plan.asked_compute
         raise ShoestringError(f"The perplexity of {source.name} is not finite in {compute}. Check its weights.")
     return evaluation
-
-
-def display(evaluation: Evaluation, as_json: bool) -> None:
-    def figures(score: Score) -> dict[str, float]:
-        return {name: getattr(score, name) for name in ("loss", "perplexity", "accuracy", "tokens")}
-
-    if as_json:
-        show(
-            json.dumps(figures(evaluation) | {"sources": {name: figures(s) for name, s in evaluation.sources.items()}})
-        )
-        return
-    scores = evaluation.sources | ({"all": evaluation} if len(evaluation.sources) > 1 else {})
-    rows = [
-        (name, f"{s.loss:.4f}", f"{s.perplexity:.2f}", f"{s.accuracy:.1%}", f"{s.tokens:,}")
-        for name, s in scores.items()
-    ]
-    show_table([("", *figures(evaluation)), *rows])
 
 
 def _training_notes(scored: Corpus, source: ModelSource) -> list[str]:

@@ -1,1 +1,0 @@
-"""One module a command: its public function, and how the command line prints the result."""
