@@ -7,7 +7,7 @@ from tiny import save_tiny_model
 from transformers import GPTJConfig
 
 import shoestring
-from shoestring.planner.hardware import DESKTOP_GPU
+from shoestring.device import DESKTOP_GPU
 from shoestring.planner.timing import step_seconds
 from shoestring.run_dir import RunFolder
 

@@ -9,28 +9,28 @@ from runs import PLAIN, train, write_pairs
 from tiny import save_tiny_model
 
 import shoestring
+from shoestring.device import Speed
 from shoestring.engine.engine import Engine
 from shoestring.engine.offload import DiskBuffer, PinnedBuffer
 from shoestring.planner import timing
-from shoestring.planner.hardware import Speed
 from shoestring.training import setup
 
 UNITS = 8  # the embedding, six blocks and the head
-WEIGHTS = {"parked_weights": UNITS}
-EVERYTHING = WEIGHTS | {"parked_states": UNITS, "parked_inputs": UNITS - 2}
+WEIGHTS = {"offloaded_weights": UNITS}
+EVERYTHING = WEIGHTS | {"offloaded_states": UNITS, "offloaded_inputs": UNITS - 2}
 ON_DISK = {"weights_on_disk": 4, "states_on_disk": UNITS, "inputs_on_disk": 2}
-ONE_WAVE, FOUR_WAVES = {"micro_rows": 1, "wave_size": 4}, {"micro_rows": 1, "wave_size": 1}
+ONE_WAVE, FOUR_WAVES = {"micro_rows": 1, "microbatches_per_group": 4}, {"micro_rows": 1, "microbatches_per_group": 1}
 
 
 @pytest.mark.parametrize(
     ("tied", "settings", "placement"),
     [
         (False, {}, WEIGHTS | FOUR_WAVES),
-        (False, {}, {"parked_weights": 3} | FOUR_WAVES),
+        (False, {}, {"offloaded_weights": 3} | FOUR_WAVES),
         (True, {"precision": "compact"}, EVERYTHING | FOUR_WAVES),
         (True, {}, EVERYTHING | ONE_WAVE),
         (False, {}, EVERYTHING | ON_DISK | FOUR_WAVES),
-        (False, {"clip_by": "model"}, EVERYTHING | ONE_WAVE | {"parks_gradients": True}),
+        (False, {"clip_by": "model"}, EVERYTHING | ONE_WAVE | {"offloads_gradients": True}),
         (False, {"freeze_names": ["*embed*", "*.0.*", "*.1.*", "*.mlp.*"]}, EVERYTHING | FOUR_WAVES),
     ],
 )

@@ -1,7 +1,4 @@
-"""How fast a machine is: nominally, to choose a plan, and as measured, to estimate its time.
-
-Measuring the machine: its device, and the memory and disk that are free.
-"""
+"""The machine that a plan is for: its device, its free memory and disk, its speed, and what work costs on it."""
 
 import shutil
 import sys
@@ -15,46 +12,97 @@ import psutil
 import torch
 
 from shoestring.atomic import nearest_existing
-from shoestring.config.settings import Compute, MemoryConfig
-from shoestring.device import (
-    ASSUMED_GPU,
-    Backend,
-    Device,
-    PinnedMemory,
-    cpu_backend,
-    gpu_backend,
-    limit_allocator,
-    limit_cpu_kernel_caches,
-    prefer_expandable_segments,
-)
+from shoestring.config.settings import Compute, MemoryConfig, Precision
+from shoestring.device import ASSUMED_GPU, Capabilities, Device, Speed, backend_for, gpu_count
 from shoestring.errors import UserError
 from shoestring.planner.plan import DTYPES
 
-CUDA_CONTEXT_BYTES = 896 * 2**20  # what the driver and libraries hold outside torch's allocator: 842 MiB on an H100
-_BARE_CONTEXT_BYTES = 200 * 2**20  # the part of that which is already gone when the free memory is read
-
-# The limit, the usage, and the counter of cache that would be reclaimed first.
+_MIB = 2**20
+# A control group's files for its limit and its usage, and the counter of the cache that would be reclaimed first.
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_TIMED_COPY_BYTES = 64 * _MIB
+_TWO_WAY_SHARE = 0.62  # The bus keeps this share of its one-way rate when both ways are in use.
+_FP32_SLOWDOWN = 4  # A GPU's fp32 products take this many times as long as its 16-bit ones.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware(Backend):
+class DeviceCosts:
+    """The figures of the planner's cost model and search that differ from one type of device to another."""
+
+    process_bytes: int  # Python, torch and the tokenizer take this much RAM.
+    context_bytes: int  # The driver and libraries hold this much device memory outside torch's allocator.
+    workspace_bytes: int  # Matrix products take this much inside it.
+    kernel_cache_bytes: int  # Kernels that are generated for each shape take this much RAM.
+    matmul_share: float  # Matrix products take this share of a plain block's time.
+    compiled_matmul_share: float
+    update_bytes: dict[Precision, int]  # The plain update reads and writes this much for each parameter.
+    compiled_update_bytes: dict[Precision, int]
+    update_compile_seconds: float
+    block_compile_seconds: float
+    most_microbatch_tokens: int  # Larger micro-batches are no faster.
+    most_head_tokens: int | None  # Nor are larger chunks at the head.
+    logits_at_once: tuple[int, ...]  # These sizes of a chunk of logits are tried in order.
+    training_logits_at_once: tuple[int, ...]  # Training tries these first. They spare passes over the head's gradient.
+    tie_ratio: float  # A plan that takes this many times the fastest one's time counts as equally fast.
+
+
+COSTS: dict[Device, DeviceCosts] = {
+    "cpu": DeviceCosts(
+        # A CUDA build of torch loads its libraries even for a run on the CPU.
+        process_bytes=(900 if torch.version.cuda else 550) * _MIB,
+        context_bytes=0,
+        workspace_bytes=0,
+        kernel_cache_bytes=300 * _MIB,
+        matmul_share=0.62,
+        compiled_matmul_share=0.66,
+        update_bytes={"exact": 70, "compact": 150},  # These are low because a slice stays in the cache.
+        compiled_update_bytes={"exact": 28, "compact": 36},
+        update_compile_seconds=15,
+        block_compile_seconds=200,
+        most_microbatch_tokens=2048,
+        most_head_tokens=1024,
+        logits_at_once=(2**25, 2**22),
+        training_logits_at_once=(2**28, 2**27),
+        tie_ratio=1.005,
+    ),
+    "cuda": DeviceCosts(
+        process_bytes=1800 * _MIB,
+        context_bytes=896 * _MIB,  # It is 842 MiB on an H100.
+        workspace_bytes=64 * _MIB,
+        kernel_cache_bytes=0,
+        matmul_share=0.68,
+        compiled_matmul_share=0.85,
+        update_bytes={"exact": 150, "compact": 500},
+        compiled_update_bytes={"exact": 28, "compact": 24},
+        update_compile_seconds=25,
+        block_compile_seconds=35,
+        most_microbatch_tokens=16384,
+        most_head_tokens=None,
+        logits_at_once=(2**31, 2**30, 2**29, 2**28, 2**27, 2**25),
+        training_logits_at_once=(),
+        tie_ratio=1.01,
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware(Capabilities):
     """A device, with the budgets that a plan for it must keep to."""
 
     gpu_budget_bytes: int
     host_budget_bytes: int
     disk_budget_bytes: int
     disk_folder: str
-    present: bool = True  # false for a GPU that is only being planned for
+    present: bool = True  # This is false for a GPU that is only being planned for.
 
 
 def detect(
     placement: MemoryConfig, hypothetical: bool = False, local_size: int = 1, out: str | None = None
 ) -> Hardware:
-    """With `hypothetical`, budgets are taken at their word, even for a GPU that is not here.
+    """Describes this machine. With `hypothetical`, budgets are taken at their word, even for a GPU that is not here.
 
-    `local_size` is the number of this run's workers that are running on this machine, with the caller.
+    `local_size` is the number of this run's workers that are running on this machine, the caller among them.
     """
     if placement.disk_folder and not Path(placement.disk_folder).expanduser().is_dir():
         raise UserError(f"--disk-folder {placement.disk_folder} is not a folder.")
@@ -66,13 +114,13 @@ def detect(
         return asked_bytes if hypothetical else min(asked_bytes, free_bytes)
 
     host_bytes = budget_bytes(placement.host_memory, free_host_bytes(local_size))
-    backend = _find_backend(placement, may_assume_gpu=hypothetical and placement.gpu_memory is not None)
-    present = backend is not ASSUMED_GPU
+    capabilities = _choose_device(placement, may_assume_gpu=hypothetical and placement.gpu_memory is not None)
+    present = capabilities is not ASSUMED_GPU
     gpu_bytes = 0
-    if backend.device == "cuda":
-        gpu_bytes = budget_bytes(placement.gpu_memory, _free_gpu_bytes() if present else 0)
+    if capabilities.backend.has_own_memory:
+        gpu_bytes = budget_bytes(placement.gpu_memory, capabilities.backend.free_bytes() if present else 0)
     return Hardware(
-        **asdict(backend),
+        **asdict(capabilities),
         gpu_budget_bytes=gpu_bytes,
         host_budget_bytes=host_bytes,
         disk_budget_bytes=shutil.disk_usage(folder).free,
@@ -81,39 +129,19 @@ def detect(
     )
 
 
-def _find_backend(placement: MemoryConfig, may_assume_gpu: bool) -> Backend:
-    if placement.device != "cpu":
-        if torch.cuda.is_available():
-            prefer_expandable_segments()
-            return gpu_backend()
-        if may_assume_gpu:
-            return ASSUMED_GPU
-        if placement.device == "cuda":
-            raise UserError("--device cuda was asked for, but torch sees no GPU here.")
-    limit_cpu_kernel_caches()
-    return cpu_backend()
-
-
-def _free_gpu_bytes() -> int:
-    """What this process already holds counts as free, since a plan includes it."""
-    free_bytes, _ = torch.cuda.mem_get_info()
-    return free_bytes + torch.cuda.memory_reserved() + _BARE_CONTEXT_BYTES
-
-
 def enforce(hardware: Hardware) -> None:
     """Holds a GPU to its budget. The command that calls this runs under `restoring_allocator_limit`."""
-    if hardware.device == "cuda":
-        limit_allocator(hardware.gpu_budget_bytes - CUDA_CONTEXT_BYTES)
+    hardware.backend.limit_memory(hardware.gpu_budget_bytes - COSTS[hardware.device].context_bytes)
 
 
 def free_host_bytes(running_workers: int = 1) -> int:
-    """What a run's workers could hold in all: what those that are running hold now, and what the machine has left.
+    """Returns the RAM that a run's workers could hold in all: what they hold now, and what the machine has left.
 
     The libraries' pages are counted once, since all workers share them. So the answer is about the same before the
     workers start as after, and `plan` agrees with `train`.
     """
     held = psutil.Process().memory_info()
-    shared_bytes = getattr(held, "shared", 0)  # only Linux reports it
+    shared_bytes = getattr(held, "shared", 0)  # Only Linux reports it.
     left_bytes = min([psutil.virtual_memory().available, *container_room_bytes()])
     return left_bytes + shared_bytes + running_workers * (held.rss - shared_bytes)
 
@@ -121,80 +149,97 @@ def free_host_bytes(running_workers: int = 1) -> int:
 def container_room_bytes(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> Iterator[int]:
-    """The room under each memory limit on this process's control group and on those above it."""
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+    """Yields the room under each memory limit on this process's control group and on those above it."""
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
+        _, controllers, group_name = line.split(":", 2)
+        if not controllers:
+            top, names = root, _CGROUP_V2
+        elif "memory" in controllers.split(","):
+            top, names = root / "memory", _CGROUP_V1
+        else:
             continue
-        top, (limit, usage, cache) = (root / "memory", _CGROUP_V1) if controllers else (root, _CGROUP_V2)
-        own = Path(group.lstrip("/"))
-        for folder in (top / part for part in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # not mounted here, or the limit is "max"
-                counters = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                yield (
-                    int((folder / limit).read_text()) - int((folder / usage).read_text()) + int(counters.get(cache, 0))
-                )
+        group = Path(group_name.lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # The group is not mounted here, or its limit is "max".
+                yield _group_room_bytes(top / folder, *names)
 
 
 def peak_bytes(device: Device) -> tuple[int, int]:
-    """The most GPU memory and RAM that this process has held."""
-    gpu_bytes = torch.cuda.max_memory_allocated() if device == "cuda" else 0
-    if sys.platform == "win32":
-        return gpu_bytes, psutil.Process().memory_info().peak_wset
-    # On Linux getrusage would count the peak of the process that started this one. A sandbox may lack this line.
-    with suppress(OSError, IndexError):
-        return gpu_bytes, 1024 * int(Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0])
-    import resource
-
-    return gpu_bytes, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-_COPIED_BYTES = 64 * 2**20
-_TWO_WAY_SHARE = 0.62  # of the bus's one-way rate, when both ways are in use
-
-
-@dataclass(frozen=True)
-class Speed:
-    flops: float  # of a large matrix product
-    memory_bytes_per_second: float
-    bus_bytes_per_second: float  # each way, with both in use
-
-
-_CPU = Speed(300e9, 20e9, 5e9)
-DESKTOP_GPU = Speed(150e12, 800e9, 18e9)  # a current 24 GB card
-_SERVER_GPU = Speed(720e12, 2800e9, 32e9)  # an H100, which has a third as much bus for each operation
-
-
-def nominal_speed(backend: Backend) -> Speed:
-    """Plans are compared at these, not at measured ones, so that the same command always makes the same choice."""
-    if backend.device == "cpu":
-        return _CPU
-    return _SERVER_GPU if backend.is_server_gpu else DESKTOP_GPU
+    """Returns the most GPU memory and the most RAM that this process has held."""
+    return backend_for(device).peak_bytes(), _peak_host_bytes()
 
 
 def measured_speed(hardware: Hardware, compute: Compute) -> Speed:
-    speed = nominal_speed(hardware)
+    """Times a matrix product and a copy. Only the estimate of a run's time uses this, never the choice of a plan."""
+    backend = hardware.backend
+    speed = backend.nominal_speed(hardware)
     if not hardware.present:
-        return replace(speed, flops=speed.flops / (4 if compute == "fp32" else 1))
-    on_gpu = hardware.device == "cuda"
-    side = 4096 if on_gpu else 768 if compute == "fp32" or hardware.has_bf16 else 128
-    # Not a constant, on which a GPU draws less power and runs faster. Nor random, which would move the generator.
+        return replace(speed, flops=speed.flops / _FP32_SLOWDOWN) if compute == "fp32" else speed
+
+    if backend.has_own_memory:
+        side = 4096
+    elif compute == "fp32" or hardware.has_bf16:
+        side = 768
+    else:  # This CPU emulates 16-bit products, very slowly.
+        side = 128
+    # On a constant matrix a GPU would draw less power and run faster. A random one would move the generator.
     matrix = torch.arange(side**2, device=hardware.device).sin().view(side, side).to(DTYPES[compute])
-    speed = replace(speed, flops=2 * side**3 / _seconds(lambda: torch.nn.functional.linear(matrix, matrix), on_gpu))
-    if not on_gpu:
+    product_seconds = _fastest_seconds(lambda: torch.nn.functional.linear(matrix, matrix), backend.has_streams)
+    speed = replace(speed, flops=2 * side**3 / product_seconds)
+    if not backend.has_own_memory:
         return speed
-    host = PinnedMemory(matrix.device).buffer(_COPIED_BYTES)
-    device = torch.empty_like(host, device="cuda")
-    one_way = _COPIED_BYTES / _seconds(lambda: device.copy_(host, non_blocking=True), on_gpu)
-    return replace(speed, bus_bytes_per_second=_TWO_WAY_SHARE * one_way)
+
+    in_ram = backend.host_allocator(matrix.device)(_TIMED_COPY_BYTES)
+    on_device = torch.empty_like(in_ram, device=matrix.device)
+    copy_seconds = _fastest_seconds(lambda: on_device.copy_(in_ram, non_blocking=True), backend.has_streams)
+    return replace(speed, bus_bytes_per_second=_TWO_WAY_SHARE * _TIMED_COPY_BYTES / copy_seconds)
 
 
-def _seconds(profile: Callable[[], torch.Tensor], on_gpu: bool) -> float:
-    repeats, timings = 8 if on_gpu else 1, []  # a GPU's one call is too short beside the wait for it
+def _choose_device(placement: MemoryConfig, may_assume_gpu: bool) -> Capabilities:
+    if placement.device == "cpu":
+        backend = backend_for("cpu")
+    elif gpu_count():
+        backend = backend_for("cuda")
+    elif may_assume_gpu:
+        return ASSUMED_GPU
+    elif placement.device == "auto":
+        backend = backend_for("cpu")
+    else:
+        raise UserError(f"--device {placement.device} was asked for, but torch sees no GPU here.")
+    backend.prepare_process()
+    return backend.capabilities()
+
+
+def _group_room_bytes(folder: Path, limit_file: str, usage_file: str, cache_counter: str) -> int:
+    counters = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+    limit_bytes = int((folder / limit_file).read_text())
+    used_bytes = int((folder / usage_file).read_text())
+    reclaimable_bytes = int(counters.get(cache_counter, 0))
+    return limit_bytes - used_bytes + reclaimable_bytes
+
+
+def _peak_host_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    # On Linux getrusage would count the peak of the process that started this one. A sandbox may lack this line.
+    with suppress(OSError, IndexError):
+        _, _, after_label = Path("/proc/self/status").read_bytes().partition(b"VmHWM:")
+        return 1024 * int(after_label.split()[0])
+    import resource
+
+    unit_bytes = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit_bytes
+
+
+def _fastest_seconds(operation: Callable[[], torch.Tensor], is_queued: bool) -> float:
+    repeats = 8 if is_queued else 1  # One call on a GPU is too short beside the wait for its result.
+    timings = []
     for _ in range(4):
         start = time.perf_counter()
         for _ in range(repeats):
-            result = profile()
+            result = operation()
         result.view(-1)[0].item()
         timings.append((time.perf_counter() - start) / repeats)
     return min(timings)

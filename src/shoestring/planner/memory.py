@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shoestring.planner.hardware import CUDA_CONTEXT_BYTES
+from shoestring.planner.hardware import COSTS
 from shoestring.planner.plan import DISK_STAGING_BYTES, DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
 from shoestring.planner.profile import ModelProfile
 
@@ -270,4 +270,6 @@ def _worker_memory(profile: ModelProfile, plan: Plan) -> MemoryEstimate:
         parked["program"] += _CPU_KERNEL_BYTES * (plan.compute == "bf16")
         return MemoryEstimate({}, dict(resident + parked - disk), dict(+disk))
     parked["program"] += DISK_STAGING_BYTES * any(disk.values())
-    return MemoryEstimate(dict(resident + Counter(CUDA=CUDA_CONTEXT_BYTES)), dict(parked - disk), dict(+disk))
+    return MemoryEstimate(
+        dict(resident + Counter(CUDA=COSTS[plan.device].context_bytes)), dict(parked - disk), dict(+disk)
+    )

@@ -11,7 +11,7 @@ import torch
 
 from shoestring.config import Config
 from shoestring.config.settings import Compute, Precision
-from shoestring.device import Device, has_nccl
+from shoestring.device import Backend, Device, backend_for, has_nccl
 from shoestring.errors import UserError
 from shoestring.modeling.attention import Attention
 
@@ -79,6 +79,20 @@ class Plan:
     def for_rows_of(self, tokens: int) -> "Plan":
         """More of narrower rows fit in a micro-batch."""
         return replace(self, seq_len=tokens, micro_rows=self.micro_rows * (self.seq_len // tokens))
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.device)
+
+    @property
+    def autocasts(self) -> bool:
+        """Whether the model runs under autocast. It need not in fp32, or where bf16 weights meet bf16 compute."""
+        return self.compute != "fp32" and (self.precision, self.compute) != ("compact", "bf16")
+
+    @property
+    def fuses_group_update(self) -> bool:
+        """Whether the update of a parameter group that trains whole is one compiled graph."""
+        return self.compiles_update and self.backend.fuses_group_update
 
     @property
     def uses_compiler(self) -> bool:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shoestring.config.settings import Compute, MemoryConfig, Precision, PrecisionConfig
-from shoestring.device import Backend, Device
+from shoestring.device import Capabilities, Device
 from shoestring.errors import UserError, import_extra
 from shoestring.modeling.attention import FLEX_TILES
-from shoestring.planner.hardware import Hardware, nominal_speed
+from shoestring.planner.hardware import Hardware
 from shoestring.planner.memory import memory
 from shoestring.planner.plan import DTYPES, Plan
 from shoestring.planner.profile import ModelProfile
@@ -30,10 +30,10 @@ _TILES_IN_SHARED_MEMORY = 4
 _OTHER_SHARED_BYTES = 4096
 
 
-def with_kernels(profile: ModelProfile, plan: Plan, backend: Backend, placement: MemoryConfig) -> Plan:
+def with_kernels(profile: ModelProfile, plan: Plan, backend: Capabilities, placement: MemoryConfig) -> Plan:
     """Under `--compile auto`, the plan compiles as much as the run is long enough to repay."""
     options = kernel_options(profile, plan, backend)
-    speed = nominal_speed(backend)
+    speed = backend.backend.nominal_speed(backend)
 
     def run_seconds(option: Plan) -> float:
         seconds = profile.steps * step_seconds(profile, option, speed)
@@ -50,7 +50,7 @@ def with_kernels(profile: ModelProfile, plan: Plan, backend: Backend, placement:
     return min(options, key=run_seconds)
 
 
-def kernel_options(profile: ModelProfile, plan: Plan, backend: Backend) -> list[Plan]:
+def kernel_options(profile: ModelProfile, plan: Plan, backend: Capabilities) -> list[Plan]:
     """The plan with each choice of kernels that can run here, from compiling nothing to compiling the most."""
     # On a CPU, attending a document at a time saves more than compiled blocks would.
     by_document = plan.device == "cpu" and profile.packed and profile.can_split_documents
@@ -122,7 +122,7 @@ _NEGLIGIBLE_BYTES = 256 * 2**20
 _OVERFLOW_FP16 = ("gemma", "glm4", "gpt_oss", "qwen3_5")
 
 
-def choose_numbers(numbers: PrecisionConfig, backend: Backend, family: str = "") -> tuple[Precision, Compute]:
+def choose_numbers(numbers: PrecisionConfig, backend: Capabilities, family: str = "") -> tuple[Precision, Compute]:
     """Settles `auto` for a model whose `model_type` is `family`."""
     if numbers.compute == "fp8":
         if not backend.has_fp8:
@@ -170,7 +170,7 @@ def make_plan(profile: ModelProfile, hardware: Hardware, placement: MemoryConfig
         stage_starts=profile.stage_starts,
     )
     base = with_kernels(profile, base, hardware, placement)
-    speed = nominal_speed(hardware)
+    speed = hardware.backend.nominal_speed(hardware)
     options = [
         plan for shape in _shapes(profile, base, placement) for plan in _fitted(profile, shape, hardware, placement)
     ]

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from shoestring.planner.hardware import Speed
+from shoestring.device import Speed
 from shoestring.planner.plan import STORED_DTYPES, Plan
 from shoestring.planner.profile import ModelProfile
 
