@@ -239,7 +239,9 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
     first = settings | flags(draw.first_workers)
     placed = {name: settings[name] for name in RESIDENT} | flags(draw.workers)
     if draw.first_workers != draw.workers:  # other workers round otherwise, so the twin has to move with it
-        on_layout(draw.first_workers, sit, [(run, first, draw.stop_step), (twin, first | RESIDENT, draw.stop_step)])
+        on_layout(
+            draw.first_workers, run_in_turn, [(run, first, draw.stop_step), (twin, first | RESIDENT, draw.stop_step)]
+        )
         sittings = [(run, placed, None), (twin, placed | RESIDENT, None)]
     elif draw.start == "unbroken":
         sittings = [(run, first, None), (twin, first | RESIDENT, None)]
