@@ -350,7 +350,7 @@ def test_a_cap_on_pinned_memory_is_not_taken_for_the_gpus_memory(driver, capsys)
 def test_the_disks_thread_uses_its_workers_gpu(driver, tmp_path, monkeypatch):
     chosen = {}
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: chosen.update({threading.get_ident(): device}))
-    Disk(CopyStreams(torch.device("cuda", 1)), tmp_path).shelf(4096).contents()
+    Disk(CopyStreams(torch.device("cuda", 1)), tmp_path).new_buffer(4096).contents()
     assert list(chosen.values()) == [torch.device("cuda", 1)]
     assert threading.get_ident() not in chosen
 

@@ -112,13 +112,13 @@ class Engine:
                     takes = number == len(groups) + lead - 1 and len(comm.pp_fwd) == 1
                     for unit in self._schedule.backward(in_flight.popleft(), scale, sums, takes and not updater.defers):
                         if takes:
-                            updater.take(self.params.unit(unit))
+                            updater.on_grads_ready(self.params.group(unit))
             if len(comm.pp_fwd) > 1:
                 self.params.reduce_tied_grads()
                 for unit in (
                     unit for depth in self.params.depths for unit in self.layered.layout.layers[depth].completes
                 ):
-                    updater.take(self.params.unit(unit))
+                    updater.on_grads_ready(self.params.group(unit))
             sums["squared_norm"], sums["skipped_units"] = updater.finish()
             self.params.sync_tied_params()
         return self._outcome(sums, batch.scored_tokens)

@@ -38,7 +38,7 @@ class CopyStreams:
         self.device = device
         self._pinned_memory = PinnedMemory(device)
         self._streams = (
-            {way: torch.cuda.Stream(device) for way in ("up", "down", "disk")} if device.type == "cuda" else None
+            {way: torch.cuda.Stream(device) for way in ("h2d", "d2h", "disk")} if device.type == "cuda" else None
         )
 
     def host_buffer(self, count_bytes: int) -> Tensor:
@@ -52,7 +52,7 @@ class CopyStreams:
         if self._streams is not None:
             torch.cuda.set_device(self.device)
 
-    def copy(self, target: Tensor, source: Tensor, way: Literal["up", "down"]) -> Event | None:
+    def copy(self, target: Tensor, source: Tensor, way: Literal["h2d", "d2h"]) -> Event | None:
         """Starts once the compute queued so far is done."""
         with record_function("transfer"):
             if self._streams is None:
@@ -64,10 +64,10 @@ class CopyStreams:
                 target.copy_(source, non_blocking=True)
             return stream.record_event()
 
-    def shelf(self, count_bytes: int) -> "PinnedBuffer":
+    def new_buffer(self, count_bytes: int) -> "PinnedBuffer":
         return PinnedBuffer(self, self.host_buffer(count_bytes))
 
-    def mark(self) -> torch.cuda.Event | None:
+    def record_event(self) -> torch.cuda.Event | None:
         """The end of the compute queued so far."""
         return torch.cuda.current_stream(self.device).record_event() if self._streams else None
 
@@ -80,7 +80,7 @@ class CopyStreams:
                 target.copy_(source, non_blocking=True)
             stream.synchronize()
 
-    def drain(self) -> None:
+    def synchronize(self) -> None:
         """Makes the host wait for every copy."""
         if self._streams is not None:
             torch.cuda.synchronize(self.device)
@@ -97,7 +97,7 @@ class OffloadBuffer(Protocol):
 
 
 class OffloadTarget(Protocol):
-    def shelf(self, count_bytes: int) -> OffloadBuffer: ...
+    def new_buffer(self, count_bytes: int) -> OffloadBuffer: ...
 
 
 @dataclass(frozen=True)
@@ -106,10 +106,10 @@ class PinnedBuffer:
     buffer: Tensor
 
     def load(self, target: Tensor) -> Event | None:
-        return self.streams.copy(target, self.buffer[: len(target)], "up")
+        return self.streams.copy(target, self.buffer[: len(target)], "h2d")
 
     def save(self, source: Tensor) -> Event | None:
-        return self.streams.copy(self.buffer[: len(source)], source, "down")
+        return self.streams.copy(self.buffer[: len(source)], source, "d2h")
 
     def contents(self) -> Tensor:
         return self.buffer
@@ -139,25 +139,25 @@ class OffloadedTensor:
     ) -> "OffloadedTensor":
         """Zeros. If parked they are on the shelf: make any views of the tensor, then `drop` it."""
         tensor = (torch.empty if tier else torch.zeros)(tuple(shape), dtype=dtype, device=device)
-        return cls(tensor, tier.shelf(tensor.nbytes) if tier else None)
+        return cls(tensor, tier.new_buffer(tensor.nbytes) if tier else None)
 
-    def fetch(self) -> None:
+    def prefetch(self) -> None:
         storage = self._bytes.untyped_storage()
         if self._shelf is not None and storage.size() == 0:
             storage.resize_(len(self._bytes))
             self._fetched = self._shelf.load(self._bytes)
 
     def wait(self) -> None:
-        self.fetch()
+        self.prefetch()
         if self._fetched is not None:
             self._fetched.wait()
             self._fetched = None
 
-    def store(self) -> None:
+    def write_back(self) -> None:
         if self._shelf is not None:
             self._stored = self._shelf.save(self._bytes)
 
-    def drop(self) -> None:
+    def release(self) -> None:
         if self._shelf is not None:
             for event in (self._fetched, self._stored):
                 if event is not None:
@@ -165,7 +165,7 @@ class OffloadedTensor:
             self._fetched = self._stored = None
             self._bytes.untyped_storage().resize_(0)
 
-    def home(self) -> Tensor:
+    def backing_tensor(self) -> Tensor:
         """Where the value lives between steps, to read or write after `CopyStreams.drain`."""
         if self._shelf is None:
             return self.tensor
@@ -173,12 +173,12 @@ class OffloadedTensor:
 
 
 class Prefetchable(Protocol):
-    def fetch(self) -> None:
+    def prefetch(self) -> None:
         """Starts bringing it to the device."""
 
     def wait(self) -> None: ...
 
-    def drop(self) -> None: ...
+    def release(self) -> None: ...
 
 
 class PrefetchWindow:
@@ -192,18 +192,18 @@ class PrefetchWindow:
         now, soon = list(now), list(soon)
         present = {*self._last, *now, *soon}
         for item in self._present - present:
-            item.drop()
+            item.release()
         self._present, self._last = present, set(now)
         for item in (*now, *soon):
-            item.fetch()
+            item.prefetch()
 
-    def adopt(self, items: Iterable[Prefetchable]) -> None:
+    def track(self, items: Iterable[Prefetchable]) -> None:
         """Counts these, which are on their way out, among this stage's tensors."""
         items = set(items)
         self._present |= items
         self._last |= items
 
-    def forget(self, items: Iterable[Prefetchable]) -> None:
+    def untrack(self, items: Iterable[Prefetchable]) -> None:
         """Leaves these to be freed with their last reference, since a graph may still read them."""
         items = set(items)
         self._present -= items
@@ -223,7 +223,7 @@ class Disk:
         self._thread = ThreadPoolExecutor(1, initializer=streams.enter_thread)
         self._staging = streams.host_buffer(DISK_STAGING_BYTES) if streams.device.type == "cuda" else None
 
-    def shelf(self, count_bytes: int) -> "DiskBuffer":
+    def new_buffer(self, count_bytes: int) -> "DiskBuffer":
         """Zeroed, and reserved now, so that the disk cannot fill up in the middle of a step."""
         start = self._end
         self._end += -(-count_bytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
@@ -236,7 +236,7 @@ class Disk:
         return DiskBuffer(self, start, count_bytes)
 
     def move(self, tensor: Tensor, start: int, to_disk: bool) -> Event:
-        return _Pending(self._thread.submit(self._move, tensor, start, to_disk, self._streams.mark()))
+        return _Pending(self._thread.submit(self._move, tensor, start, to_disk, self._streams.record_event()))
 
     def mapped(self, start: int, count_bytes: int) -> Tensor:
         """It takes RAM only as it is touched, and only for as long as the tensor lives."""

@@ -87,12 +87,12 @@ class ManagedParam:
         self._all_groups = parameter.numel() // quantize.group_size(self.shape)
         self._own_groups = -(-self._all_groups // len(shards))
         self.stored = self._allocate(self.shape, parameter.dtype, tier)
-        self.stored.home().copy_(self.shard(parameter.detach()))
+        self.stored.backing_tensor().copy_(self.shard(parameter.detach()))
         dtype = plan.working_dtype(parameter.dtype)
         self._copy = UnshardedParam(self.stored, dtype, shards) if len(shards) > 1 or dtype != parameter.dtype else None
         parameter.data = (self._copy or self.stored).tensor.view(-1)[: parameter.numel()].view(self.shape)
         for item in self.for_compute():
-            item.drop()
+            item.release()
         self.state: dict[str, OffloadedTensor] = {}
         self.updates = torch.zeros((), device=streams.device)
         self.gradient: Tensor | None = None
@@ -103,7 +103,7 @@ class ManagedParam:
     def add_state(self, rule: UpdateRule, plan: Plan, tier: OffloadTarget | None) -> None:
         for name, (shape, dtype) in state_shapes(rule, self.shape, plan.precision).items():
             self.state[name] = self._allocate(torch.Size(shape), dtype, tier)
-            self.state[name].drop()
+            self.state[name].release()
 
     @property
     def trains(self) -> bool:
@@ -168,17 +168,17 @@ class ManagedParam:
     def offload_gradient(self) -> OffloadedTensor:
         gradient = self.summed_gradient()
         if self._gradient_shelf is None:
-            self._gradient_shelf = self._streams.shelf(gradient.nbytes)
+            self._gradient_shelf = self._streams.new_buffer(gradient.nbytes)
         self._parked_gradient = OffloadedTensor(gradient, self._gradient_shelf)
-        self._parked_gradient.store()
+        self._parked_gradient.write_back()
         return self._parked_gradient
 
     def finish_update(self) -> None:
         self.gradient = self._parked_gradient = None
         for parked in (self.stored, *self.state.values()):
-            parked.store()
+            parked.write_back()
         if self._copy:
-            self._copy.drop()
+            self._copy.release()
 
     def _allocate(self, shape: torch.Size, dtype: torch.dtype, tier: OffloadTarget | None) -> OffloadedTensor:
         return OffloadedTensor.allocate(
@@ -201,7 +201,7 @@ class UnshardedParam:
         self._values = alias(self.tensor, dtype)
         self._gathering: tuple[Any, Tensor] | None = None
 
-    def fetch(self) -> None:
+    def prefetch(self) -> None:
         if len(self._shards) > 1 and not self._stored.moves:  # a parked shard has yet to arrive
             self._start()
 
@@ -209,7 +209,7 @@ class UnshardedParam:
         self._start()
         self._finish()
 
-    def drop(self) -> None:
+    def release(self) -> None:
         self._finish()
         self._values.untyped_storage().resize_(0)
 
@@ -272,7 +272,10 @@ class ParamStore:
             if rule and name not in fixed:
                 self._add_state(name, rule)
 
-    def unit(self, index: int) -> list[ManagedParam]:
+    def input_target(self, block: int) -> OffloadTarget | None:
+        return self.tiers.of_input(block)
+
+    def group(self, index: int) -> list[ManagedParam]:
         return [self.weights[name] for name in self._layered.layout.param_groups[index]]
 
     def reduce_tied_grads(self) -> None:
@@ -285,8 +288,8 @@ class ParamStore:
 
     def sync_tied_params(self, everything: bool = False) -> None:
         for name, owner, reader in self._active_loans(everything):
-            self._streams.drain()
-            home = self.weights[name].stored.home()
+            self._streams.synchronize()
+            home = self.weights[name].stored.backing_tensor()
             if owner == self._comm.pp_fwd.rank:
                 self._toward(reader).send(home.to(self._streams.device), reader)
             else:
@@ -297,7 +300,7 @@ class ParamStore:
         like, (weight_name, part) = self._like(name), self._parse(name)
         if weight_name is None:
             return like
-        self._streams.drain()
+        self._streams.synchronize()
         line, owner, tensor = self._comm.pp_bwd, self._owners[weight_name], like
         if weight := self.own.get(weight_name):
             home = self._home(weight, part) if part or mean_seed is None else self._mean(weight, mean_seed)
@@ -311,7 +314,7 @@ class ParamStore:
         return tensor
 
     def load_full_tensor(self, name: str, whole: Tensor) -> None:
-        self._streams.drain()
+        self._streams.synchronize()
         weight_name, part = self._parse(name)
         if weight_name is None:
             self._like(name).copy_(whole)
@@ -319,9 +322,9 @@ class ParamStore:
             self._home(weight, part).copy_(whole if part == "updates" else weight.shard(whole))
 
     def average_replicas(self, seed: int) -> None:
-        self._streams.drain()
+        self._streams.synchronize()
         for weight in self.own.values():
-            weight.stored.home().copy_(self._mean(weight, seed))
+            weight.stored.backing_tensor().copy_(self._mean(weight, seed))
         self.sync_tied_params(everything=True)
         self._comm.pp_fwd.flush()
         self._comm.pp_bwd.flush()
@@ -332,7 +335,7 @@ class ParamStore:
 
     def local_tensor(self, name: str) -> Tensor:
         """A view of where it lives. Writing to it restores it."""
-        self._streams.drain()
+        self._streams.synchronize()
         weight, part = self._parse(name)
         return self._home(self.weights[weight or ""], part)
 
@@ -377,10 +380,10 @@ class ParamStore:
         return name if name in self._owners else None, ""
 
     def _home(self, weight: ManagedParam, part: str) -> Tensor:
-        return weight.updates if part == "updates" else (weight.state[part] if part else weight.stored).home()
+        return weight.updates if part == "updates" else (weight.state[part] if part else weight.stored).backing_tensor()
 
     def _mean(self, weight: ManagedParam, seed: int) -> Tensor:
-        home = weight.stored.home()
+        home = weight.stored.backing_tensor()
         if f"{weight.name}.updates" not in self.state_shapes:  # it never trains, so the replicas agree
             return home
         mean = self._comm.dp.all_reduce(home.to(_CPU, torch.float32, copy=True)) / len(self._comm.dp)

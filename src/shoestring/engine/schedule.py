@@ -151,7 +151,7 @@ class LayerSchedule:
             self._enter(depth, [*self._needs(depth, updating), *inputs], coming if depth > depths[0] else [])
             for parked in inputs:
                 parked.wait()
-            self.window.forget(inputs)
+            self.window.untrack(inputs)
             for index, micro in enumerate(wave.micros):
                 if depth == self._head:
                     self._reseed(wave, index, depth)
@@ -177,7 +177,7 @@ class LayerSchedule:
         """A later worker of a pipeline runs the entry only for the masks and rotary tables of its own blocks."""
         for name in self._stages[0].reads:
             if name in self._params.weights:
-                self.window.adopt(items := self._params.weights[name].for_compute())
+                self.window.track(items := self._params.weights[name].for_compute())
                 items[-1].wait()
         self._layered.embed(micro)
 
@@ -249,7 +249,7 @@ class LayerSchedule:
             return []
         stage = self._stages[depth]
         read = [item for name in stage.reads for item in self._params.weights[name].for_compute()]
-        updated = [weight for unit in stage.completes if updating for weight in self._params.unit(unit)]
+        updated = [weight for unit in stage.completes if updating for weight in self._params.group(unit)]
         return [*read, *(item for weight in updated if weight.trains for item in weight.for_update())]
 
     def _enter(self, depth: int, now: Sequence[Prefetchable], soon: Sequence[Prefetchable]) -> None:
@@ -260,14 +260,14 @@ class LayerSchedule:
 
     def _park_inputs(self, wave: MicrobatchGroup, depth: int) -> list[OffloadedTensor]:
         plan, parked = self._plan, []
-        if tier := self._params.tiers.of_input(depth - 1):
+        if tier := self._params.input_target(depth - 1):
             for index, (hidden, micro) in enumerate(zip(wave.flowing, wave.micros, strict=True)):
                 key, count_bytes = (depth, wave.slot, index), hidden.untyped_storage().nbytes()
                 if key not in self._shelves or self._shelves[key][0] < count_bytes:
                     full_bytes = count_bytes * plan.micro_rows * plan.seq_len // micro.input_ids.numel()
-                    self._shelves[key] = full_bytes, tier.shelf(full_bytes)
+                    self._shelves[key] = full_bytes, tier.new_buffer(full_bytes)
                 parked.append(OffloadedTensor(hidden, self._shelves[key][1]))
-                parked[-1].store()
+                parked[-1].write_back()
         return parked
 
     def _reseed(self, wave: MicrobatchGroup, index: int, depth: int) -> None:

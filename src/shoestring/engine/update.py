@@ -25,8 +25,8 @@ class StepContext:
     lr: float
     loss_scale: float
     noise_seed: int
-    trained_units: int
-    apart: bool  # each replica follows its own gradient
+    trained_groups: int
+    local_update: bool  # each replica follows its own gradient
     idle: bool  # and this one has no rows
 
 
@@ -44,18 +44,18 @@ class OptimizerStep:
         step: StepContext,
     ) -> None:
         self._rule, self._plan, self._comm, self._kernels, self._window = rule, plan, comm, kernels, window
-        self._exchange, self._step = exchange if step.apart else None, step
-        limit = rule.clip / math.sqrt(max(1, step.trained_units)) if rule.clip_by == "block" else rule.clip
+        self._exchange, self._step = exchange if step.local_update else None, step
+        limit = rule.clip / math.sqrt(max(1, step.trained_groups)) if rule.clip_by == "block" else rule.clip
         self._numbers = step_numbers(step.lr, limit, step.loss_scale, step.idle, torch.device(plan.device))
         self.defers = rule.clip_by == "model" or not plan.layerwise or len(comm.pp_fwd) > 1
         self._waiting: list[tuple[ParamGroup, UnitKernels, Tensor]] = []
         self._squares = [self._numbers.new_zeros(())]  # of each unit's gradient norm, with the loss scale in it
         self._clipped_by = self._squares.copy()
 
-    def take(self, everything: ParamGroup) -> None:
+    def on_grads_ready(self, everything: ParamGroup) -> None:
         dp, unit = self._comm.dp, [weight for weight in everything if weight.trains]
         for weight in unit if len(dp) > 1 else ():  # every replica must take part, with zeros if need be
-            if not self._step.apart:
+            if not self._step.local_update:
                 weight.reduce_grad(dp, torch.bfloat16 if self._plan.compute == "bf16" else torch.float32)
             elif weight.gradient is None:
                 weight.summed_gradient()
@@ -71,7 +71,7 @@ class OptimizerStep:
             return
         self._waiting.append((unit, kernels, squared))
         if self._plan.offloads_gradients:
-            self._window.adopt(weight.offload_gradient() for weight in unit)
+            self._window.track(weight.offload_gradient() for weight in unit)
 
     def finish(self) -> tuple[Tensor, Tensor]:
         """This worker's part of the squared gradient norm before clipping, and the units that it skipped."""

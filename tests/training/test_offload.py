@@ -16,11 +16,11 @@ class LateBus(CopyStreams):
 
     def __init__(self, device):
         super().__init__(device)
-        self.queues = {"up": deque(), "down": deque()}
+        self.queues = {"h2d": deque(), "d2h": deque()}
 
     def copy(self, target, source, way):
         queue, event = self.queues[way], type("Event", (), {"wait": lambda event: self.run(queue, event)})()
-        if way == "up":
+        if way == "h2d":
             target.fill_(255)
         queue.append((event, target, source))
         return event
@@ -31,7 +31,7 @@ class LateBus(CopyStreams):
             assert target.untyped_storage().size() and source.untyped_storage().size(), "freed while being copied"
             target.copy_(source)
 
-    def drain(self):
+    def synchronize(self):
         for queue in self.queues.values():
             self.run(queue)
 
