@@ -29,7 +29,7 @@ from shoestring.data.sources import File, file_digest
 from shoestring.data.tokenize import RECORD, RecordReader, encoded
 from shoestring.errors import ShoestringError, UserError
 
-Kind = Literal["tokens", "copies", "downloads", "ipfs"]
+Kind = Literal["tokens", "copies", "downloads", "ipfs", "python"]
 LIMIT_BYTES = 10 * 2**30  # of each kind
 _DAY_SECONDS = 86400
 _OLDEST_SECONDS = 30 * _DAY_SECONDS
@@ -43,7 +43,7 @@ def digest(*parts: Any) -> str:
 @contextmanager
 def entry(kind: Kind, key: str) -> Iterator[tuple[Path, Path]]:
     """Under a lock: where the entry belongs, and an empty folder to build it in. Only this user can enter either."""
-    root = _root(kind)
+    root = cache_folder(kind)
     partial = root / f"{key}.partial"
     try:
         root.mkdir(0o700, parents=True, exist_ok=True)
@@ -53,7 +53,8 @@ def entry(kind: Kind, key: str) -> Iterator[tuple[Path, Path]]:
             partial.mkdir(0o700)
             try:
                 yield root / key, partial
-                os.utime(root / key)  # its last use
+                if (root / key).exists():
+                    os.utime(root / key)  # its last use
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
@@ -76,9 +77,9 @@ def lease(folder: Path) -> BaseFileLock:
 
 def evict() -> None:
     """Only what can be made again. A copy from IPFS may be the last one, so it stays."""
-    _evict(_root("tokens"), spared_seconds=0)
-    _evict(_root("copies"), spared_seconds=0)
-    _evict(_root("downloads"), spared_seconds=_DAY_SECONDS)  # another process may have yet to read it
+    _evict(cache_folder("tokens"), spared_seconds=0)
+    _evict(cache_folder("copies"), spared_seconds=0)
+    _evict(cache_folder("downloads"), spared_seconds=_DAY_SECONDS)  # another process may have yet to read it
 
 
 def _evict(root: Path, spared_seconds: float) -> None:
@@ -114,7 +115,7 @@ def _lock(path: Path) -> BaseFileLock:
     return FileLock(path.with_name(f"{path.name[:2]}.lock"))
 
 
-def _root(kind: Kind) -> Path:
+def cache_folder(kind: Kind) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("SHOESTRING_CACHE") or Path(home, "shoestring")).expanduser() / kind
 

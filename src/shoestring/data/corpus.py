@@ -37,7 +37,6 @@ from shoestring.data.sources import DataSource, File, fixed_folder, tallies
 from shoestring.data.splits import SPLIT_NAMES, Split
 from shoestring.data.summary import BRIEF_TOKENS, describe, idle_settings, is_capped, marked, problems
 from shoestring.data.text import Encoder
-from shoestring.data.tokenize import place_name
 from shoestring.errors import UserError
 
 _PACKING_STREAM = 2**31 + 1  # keeps these draws apart from those of the epochs and the holdout
@@ -169,7 +168,7 @@ class Corpus:
     def _spelled(self, example: Any) -> tuple[str, NDArray[np.int64], NDArray[np.bool_]]:
         cache = self.parts[example["cache"]].cache
         record = cache.records[example["record"]]
-        return place_name(cache.files, (record["file"], record["line"])), *example_tokens(self._caches, example)
+        return cache.files[record["file"]].place(record["line"]), *example_tokens(self._caches, example)
 
 
 def prepare(
@@ -198,7 +197,7 @@ def prepare(
     for number, ((source, split, role), cache) in enumerate(zip(wanted, caches, strict=True)):
         is_own_split = role != "train" and not _held_out_by(settings)[role][0]
         notes = [] if is_own_split else _notes(source, split, role)
-        part = _part(source.name, role, notes, cache, cut(cache, number, seq_len), seq_len, settings)
+        part = _part(source.label or source.name, role, notes, cache, cut(cache, number, seq_len), seq_len, settings)
         if role == "train":
             holdout.draw(part, _shares(source, settings), seed)
         elif role == "eval" and settings.holdout is None and not settings.eval_data:
@@ -242,7 +241,11 @@ def prepare_evaluation(
     parts = []
     for number, ((source, split), cache) in enumerate(zip(wanted, caches, strict=True)):
         examples = cut(cache, number, seq_len, stride)
-        parts.append(_part(source.name, "eval", _notes(source, split, "eval"), cache, examples, seq_len, settings))
+        parts.append(
+            _part(
+                source.label or source.name, "eval", _notes(source, split, "eval"), cache, examples, seq_len, settings
+            )
+        )
     return Corpus(parts, template, settings, 0, seq_len, None, _fingerprints(sources, wanted))
 
 
@@ -275,7 +278,9 @@ def _unscored_tests(
         if role == "train" and "test" in source.splits:
             with suppress(UserError):  # a test split that is published without its answers cannot be read
                 cache = load_token_cache(source.splits["test"], template, settings)
-                parts.append(_part(source.name, "test", [], cache, cut(cache, 0, seq_len), seq_len, settings))
+                parts.append(
+                    _part(source.label or source.name, "test", [], cache, cut(cache, 0, seq_len), seq_len, settings)
+                )
     return parts
 
 
@@ -285,7 +290,7 @@ def _wanted(names: Sequence[str], settings: DataConfig) -> list[tuple[DataSource
     wanted: list[tuple[DataSource, Split, Split]] = [(source, "train", "train") for source in training]
     for role, (separate, share) in _held_out_by(settings).items():
         if separate:
-            found = find_sources(separate, settings)
+            found = find_sources(separate, settings, role=role)
             wanted += [(source, role if role in source.splits else "train", role) for source in found]
         elif share != 0:
             wanted += [(source, role, role) for source in training if role in source.splits]

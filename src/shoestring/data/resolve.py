@@ -19,6 +19,7 @@ from typing import Any
 
 from shoestring.config.settings import DataConfig
 from shoestring.contrib import ipfs
+from shoestring.data import in_memory
 from shoestring.data.cache import digest, entry
 from shoestring.data.chat_template import BUILT_IN
 from shoestring.data.readers import format_of
@@ -180,7 +181,9 @@ _MANY_NAMES, _MANY_NOTES = 33, 10
 _NOTE_BYTES = 2**16
 
 
-def find_sources(names: Sequence[str], settings: DataConfig, join_many: bool = True) -> list[DataSource]:
+def find_sources(
+    names: Sequence[str], settings: DataConfig, join_many: bool = True, role: Split = "train"
+) -> list[DataSource]:
     """One source for each name, but a single one for the many names that a shell makes of `notes/*`."""
     if not names:
         raise UserError("Name the data: a file, a folder, a glob, a URL or a Hub dataset.")
@@ -189,12 +192,18 @@ def find_sources(names: Sequence[str], settings: DataConfig, join_many: bool = T
         if absolute_name(name) in seen:
             raise UserError(f"{name} is named twice. To draw more from a source, use --weights.")
         seen.add(absolute_name(name))
+
+    def find(name: str) -> DataSource:
+        if name.startswith(in_memory.SCHEME):
+            return in_memory.saved_source(name, in_memory.label_of(name, names, role))
+        return _find(name, settings)
+
     if not join_many:
-        return [_find(name, settings) for name in names]
+        return [find(name) for name in names]
     sources = []
     for drive, run in groupby(names, key=_drive):
         if drive is None:
-            sources += [_find(name, settings) for name in run]
+            sources += [find(name) for name in run]
         else:
             with _reading("the data"):
                 sources += _local_sources(list(run), settings)
@@ -330,6 +339,11 @@ def absolute(settings: DataConfig, sources: Sequence[str]) -> dict[str, Any]:
     }
     paths: dict[str, Any] = {key: [absolute_name(name) for name in names] for key, names in groups.items() if names}
     return paths | {key: absolute_name(name) for key, name in files.items() if name}
+
+
+def is_on_this_machine(name: str) -> bool:
+    """Tells whether a name that a run has recorded can be read without fetching anything."""
+    return Path(name).is_absolute() or name.startswith(in_memory.SCHEME)
 
 
 def absolute_name(name: str) -> str:

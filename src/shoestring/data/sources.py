@@ -171,6 +171,13 @@ class File:
     digest: str  # of the content
     fetch: Callable[[], Path]  # a remote file is only downloaded once it is read
     is_remote: bool = False
+    rows_of: str | None = None  # For data given in Python, this is what to call it, such as "the DataFrame".
+
+    def place(self, line: int) -> str:
+        """Names a line of the file for a message. Line 0 is the whole file, and rows count from 0 as in Python."""
+        if self.rows_of:
+            return f"{self.rows_of}, row {line - 1}" if line else self.rows_of
+        return f"{self.name}:{line}" if line else self.name
 
 
 @dataclass(frozen=True)
@@ -181,6 +188,7 @@ class DataSource:
     notes: list[str] = field(default_factory=list)
     split_notes: list[str] = field(default_factory=list)  # which of its splits are trained on, if it is trained on
     members: list["DataSource"] = field(default_factory=list)  # one for each name, if many names were joined into it
+    label: str | None = None  # Messages use this in place of a name that means nothing to the user.
 
 
 def local_file(name: str, path: Path) -> File:

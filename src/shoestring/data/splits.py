@@ -9,6 +9,7 @@ from posixpath import basename, dirname, join
 from typing import Literal
 
 from shoestring.data.readers import format_of
+from shoestring.data.schemas import listing
 
 Split = Literal["train", "eval", "test"]
 SPLIT_OF: dict[str, Split] = {"train": "train", "test": "test"}
@@ -35,6 +36,19 @@ Family = tuple[str, str]  # what comes before and after a split's word in a name
 def named_splits(inners: Sequence[str]) -> dict[str, Split]:
     """The split of each file to be read, in the same order. What lies beside splits describes or repeats them."""
     return _by_loose_names(_by_siblings(_by_whole_names(_without_accounts(inners))))
+
+
+def dataset_splits(own_names: Sequence[str]) -> dict[Split, str]:
+    """Returns which of a dataset's own splits serves as each of ours, or nothing if none is the one to train on."""
+    if len(own_names) == 1:
+        return {"train": own_names[0]}
+    if "train" not in own_names:
+        return {}
+    return {SPLIT_OF[name]: name for name in own_names if name in SPLIT_OF}
+
+
+def describe_dataset_splits(trained: str, own_names: Sequence[str]) -> str:
+    return f"its split {trained}, of: {listing(own_names, 10)}"
 
 
 def _by_whole_names(inners: Sequence[str]) -> dict[str, Split]:
