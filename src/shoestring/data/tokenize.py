@@ -57,7 +57,7 @@ class RenderedText(NamedTuple):
 
 
 def place_name(files: Sequence[File], place: SourceLocation) -> str:
-    return files[place[0]].name + (f":{place[1]}" if place[1] else "")
+    return files[place[0]].place(place[1])
 
 
 class RecordReader:
