@@ -100,11 +100,12 @@ class Codec:
         return steps.add_(self._levels), scales
 
     def _dequantize(self, codes: Tensor, scales: Tensor) -> Tensor:
+        scale = _scale_of_each_value(scales, codes.shape[1])
         if self.bits == 1:
-            normalized = 2 * codes.float() - 1
-        else:
-            normalized = (codes.float() - self._levels) / self._levels
-        return normalized * _scale_of_each_value(scales, codes.shape[1])
+            signs = 2 * codes.float() - 1
+            return signs * scale
+        steps = codes.float() - self._levels
+        return steps / self._levels * scale
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,15 @@ class Group:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
 
+    def all_reduce_async(self, tensor: Tensor) -> Any:
+        """Starts summing `tensor` in place. It holds the sum once the returned work has been waited for."""
+        self.count_sent(2 * tensor.nbytes * (len(self) - 1) // len(self))
+        return dist.all_reduce(tensor, group=self.handle, async_op=True)
+
+    def count_sent(self, count_bytes: int) -> None:
+        """Adds to this rank's traffic. Code that talks on `handle` itself, as FSDP does, must call it too."""
+        self.sent_bytes += count_bytes
+
     def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
         return self.all_gather(torch.tensor(numbers, dtype=torch.int32)).amax(0).tolist()
 
