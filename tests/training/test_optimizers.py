@@ -9,7 +9,7 @@ from tiny import save_tiny_model
 
 from shoestring.config import Config
 from shoestring.optim import quantize
-from shoestring.optim.rules import UpdateArgs, UpdateRule, coefficients, state_bytes, state_shapes, step_numbers, update
+from shoestring.optim.rules import UpdateArgs, UpdateRule, coefficients, state_bytes, state_shapes, step_scalars, update
 from shoestring.optim.schedule import LossScaler
 
 CPU = torch.device("cpu")
@@ -102,7 +102,7 @@ def test_a_skipped_update_changes_nothing(precision, settings):
     }
 
     def apply(gradient, seed):
-        numbers = step_numbers(lr=0.1, limit=1, loss_scale=1, idle=False, device=CPU)
+        numbers = step_scalars(lr=0.1, max_norm=1, loss_scale=1, idle=False, device=CPU)
         (scalars,) = coefficients(rule, numbers, gradient.square().sum(), [torch.zeros(())])
         noise = quantize.draw_noise(weight.shape, seed, CPU) if precision == "compact" else None
         update(rule, scalars, UpdateArgs(weight, gradient, state, 0.1, noise))

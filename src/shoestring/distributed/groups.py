@@ -6,12 +6,10 @@ The workers of a run and the groups that they talk in. With one worker every exc
 import json
 import os
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from itertools import combinations
 from typing import Any, Self
 
 import torch
@@ -21,9 +19,6 @@ from torch.profiler import record_function
 
 from shoestring.errors import ShoestringError
 
-_WIRE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)
-_MOST_DIMENSIONS = 8
-
 
 @dataclass
 class Group:
@@ -31,7 +26,6 @@ class Group:
     rank: int = 0  # this worker's place in it
     handle: Any = None
     sent_bytes: int = 0
-    _sending: deque[tuple[Any, Tensor]] = field(default_factory=deque)
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -93,28 +87,6 @@ class Group:
         texts = self.all_gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
         return [json.loads(row.numpy().tobytes()) for row in texts]
 
-    def send(self, tensor: Tensor, member: int) -> None:
-        """Returns before it arrives. A header with its type and shape goes first."""
-        header = [_WIRE_DTYPES.index(tensor.dtype), tensor.ndim, *tensor.shape]
-        padded = torch.tensor(header + [0] * (2 + _MOST_DIMENSIONS - len(header)), device=tensor.device)
-        for message in (padded, tensor.detach().contiguous()):
-            self.sent_bytes += message.nbytes
-            self._sending.append((dist.isend(message, self.ranks[member], group=self.handle), message))
-        self.flush(keep=2 * (len(self) + 1))
-
-    @record_function("communication")
-    def receive(self, member: int, device: torch.device) -> Tensor:
-        header = torch.empty(2 + _MOST_DIMENSIONS, dtype=torch.int64, device=device)
-        dist.recv(header, self.ranks[member], group=self.handle)
-        kind, dimensions, *shape = header.tolist()
-        tensor = torch.empty(shape[:dimensions], dtype=_WIRE_DTYPES[kind], device=device)
-        dist.recv(tensor, self.ranks[member], group=self.handle)
-        return tensor
-
-    def flush(self, keep: int = 0) -> None:
-        while len(self._sending) > keep:
-            self._sending.popleft()[0].wait()
-
 
 @dataclass(frozen=True)
 class ProcessGroups:
@@ -125,9 +97,7 @@ class ProcessGroups:
     local_size: int = 1  # workers on this machine
     dp: Group = field(default_factory=Group)  # this stage in every replica
     dp_async: Group = field(default_factory=Group)  # the same workers, for messages that overlap the compute
-    # This replica's stages. Each direction has its own group, so that a send never holds up a receive.
-    pp_fwd: Group = field(default_factory=Group)
-    pp_bwd: Group = field(default_factory=Group)
+    pp: Group = field(default_factory=Group)  # this replica's stages
     patience: timedelta | None = None
 
     @property
@@ -137,7 +107,7 @@ class ProcessGroups:
 
     @property
     def sent_bytes(self) -> int:
-        return sum(getattr(self, name).sent_bytes for name in ("world", "dp", "dp_async", "pp_fwd", "pp_bwd"))
+        return sum(getattr(self, name).sent_bytes for name in ("world", "dp", "dp_async", "pp"))
 
     def build_groups(self, stages: int) -> "ProcessGroups":
         size, rank = len(self.world), self.world.rank
@@ -157,19 +127,8 @@ class ProcessGroups:
             self,
             dp=own_group(across),
             dp_async=own_group(across),
-            pp_fwd=own_group(along),
-            pp_bwd=own_group(along),
+            pp=own_group(along),
         )
-
-    def connect_pipeline(self, device: torch.device) -> None:
-        """NCCL connects two workers at their first message, and may then wait for others that are still under way."""
-        for line in (self.pp_fwd, self.pp_bwd):
-            for sender, receiver in combinations(range(len(line)), 2):
-                if line.rank == sender:
-                    line.send(torch.zeros(1, device=device), receiver)
-                    line.flush()
-                elif line.rank == receiver:
-                    line.receive(sender, device)
 
     def broadcast_object(self, value: Any) -> Any:
         return self.world.all_gather_object(value if self.is_main else None)[0]

@@ -7,14 +7,16 @@ are ordinary gradient accumulation, and a pipeline keeps several of those under 
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
 
+from shoestring.config import Config
 from shoestring.config.settings import SyncConfig
 from shoestring.data.dataset import Batch
 from shoestring.device import MallocPolicy
@@ -23,6 +25,7 @@ from shoestring.distributed.groups import ProcessGroups
 from shoestring.engine.kernels import Kernels
 from shoestring.engine.offload import CopyStreams
 from shoestring.engine.params import ParamStore
+from shoestring.engine.pipeline import Pipeline
 from shoestring.engine.schedule import LayerSchedule, MicrobatchGroup, Sums, split_batch, to_device
 from shoestring.engine.update import OptimizerStep, StepContext
 from shoestring.modeling.attention import adapt_attention
@@ -39,6 +42,11 @@ class OptimSpec:
     freeze_schedule: FreezeSchedule
     syncing: SyncConfig
     seed: int
+    label_smoothing: float
+
+    @classmethod
+    def of(cls, config: Config, rule: UpdateRule, freeze_schedule: FreezeSchedule) -> Self:
+        return cls(rule, freeze_schedule, config.syncing, config.job.seed, config.learning.label_smoothing)
 
 
 @dataclass(frozen=True)
@@ -65,11 +73,15 @@ class Engine:
         rule, fixed = (
             (optim_spec.rule, optim_spec.freeze_schedule.never_trained) if optim_spec else (None, frozenset[str]())
         )
-        streams, self._kernels = CopyStreams(self.device), Kernels(plan, rule.label_smoothing if rule else 0)
+        streams, self._kernels = (
+            CopyStreams(self.device),
+            Kernels(plan, optim_spec.label_smoothing if optim_spec else 0),
+        )
         layered.place(self.device, plan.attention, plan.fp8)  # first, so that what is saved is the buffers in use
         adapt_attention(layered.model, plan.flex_tile, plan.repeats_kv)
-        self.params = ParamStore(layered, plan, comm, streams, rule, fixed, disk_folder)
-        self._schedule = LayerSchedule(layered, plan, comm, self.params, streams, self._kernels)
+        self.pipeline = Pipeline(layered.layout, plan.stage_starts, comm.pp, streams)
+        self.params = ParamStore(layered, plan, comm, self.pipeline, streams, rule, fixed, disk_folder)
+        self._schedule = LayerSchedule(layered, plan, self.pipeline, self.params, streams, self._kernels)
         self.exchange: CompressedSync | None = None
         self.replicas_differ = False
         if optim_spec and len(comm.dp) > 1 and (method := SyncMethod.of(optim_spec.syncing)):
@@ -97,7 +109,7 @@ class Engine:
         )
         sums: Sums = defaultdict(lambda: torch.zeros((), device=self.device))
         in_flight: deque[MicrobatchGroup] = deque()
-        lead = len(comm.pp_fwd) - 1 - comm.pp_fwd.rank  # forwards before this worker's first backward
+        lead = len(comm.pp) - 1 - comm.pp.rank  # forwards before this worker's first backward
         with self._mode(training=True):
             for number in range(len(groups) + lead):
                 if number < len(groups):
@@ -109,18 +121,19 @@ class Engine:
                     self._schedule.forward(in_flight[-1])
                 if number >= lead:
                     # In a pipeline a tied weight's gradient is whole only when the other worker's part has come.
-                    takes = number == len(groups) + lead - 1 and len(comm.pp_fwd) == 1
+                    takes = number == len(groups) + lead - 1 and len(comm.pp) == 1
                     for unit in self._schedule.backward(in_flight.popleft(), scale, sums, takes and not updater.defers):
                         if takes:
                             updater.on_grads_ready(self.params.group(unit))
-            if len(comm.pp_fwd) > 1:
-                self.params.reduce_tied_grads()
+            if len(comm.pp) > 1:
+                self.pipeline.flush()
+                self.pipeline.reduce_tied_grads(self.params.weights)
                 for unit in (
-                    unit for depth in self.params.depths for unit in self.layered.layout.layers[depth].completes
+                    unit for depth in self.pipeline.layers for unit in self.layered.layout.layers[depth].completes
                 ):
                     updater.on_grads_ready(self.params.group(unit))
             sums["squared_norm"], sums["skipped_units"] = updater.finish()
-            self.params.sync_tied_params()
+            self.pipeline.sync_tied_params(self.params.weights)
         return self._outcome(sums, batch.scored_tokens)
 
     def eval_step(self, batch: Batch) -> tuple[float, np.ndarray]:
@@ -141,7 +154,24 @@ class Engine:
         if self.exchange:
             self.exchange.wait()
         self.params.average_replicas(seed)
+        self.pipeline.sync_tied_params(self.params.weights, include_frozen=True)
         self.replicas_differ = False
+
+    def replica_state(self) -> tuple[dict[str, torch.Tensor], Callable[[str], torch.Tensor]]:
+        """Returns the shapes of this rank's own weights and state, and a function that gives a view of one by name."""
+        exchanged = self.exchange.tensors() if self.exchange else {}
+
+        def view(name: str) -> torch.Tensor:
+            return exchanged[name] if name in exchanged else self.params.local_tensor(name)
+
+        return {name: view(name).to("meta") for name in (*self.params.local_names(), *exchanged)}, view
+
+    def load_replica_state(self, read: Callable[[str], torch.Tensor]) -> None:
+        """Restores what `replica_state` gave, so that this replica goes on with weights of its own."""
+        shapes, view = self.replica_state()
+        for name in shapes:
+            view(name).copy_(read(name))
+        self.replicas_differ = True
 
     def _freeze(self, frozen: frozenset[str]) -> int:
         """Returns how many units, on any worker, have something to train."""
@@ -178,6 +208,5 @@ class Engine:
         ):
             yield
         self._schedule.window.clear()
-        self.comm.pp_fwd.flush()
-        self.comm.pp_bwd.flush()
+        self.pipeline.flush()
         self.malloc.hand_back_excess()

@@ -8,10 +8,11 @@ from operator import itemgetter
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shoestring.compat import any_length, prepare_compiler
-from shoestring.modeling.layered import run_block, summed_loss
+from shoestring.modeling.layered import run_block
 from shoestring.optim import quantize
 from shoestring.optim.rules import CPU_SLICE_VALUES, UpdateArgs, UpdateRule, coefficients, squared_norm, update
 from shoestring.planner.plan import UPDATE_SLICE_VALUES, Plan
@@ -24,7 +25,7 @@ class Kernels:
         self._plan = plan
         self.block: Callable[..., Tensor] = run_block
         self.loss: Callable[[Tensor, Tensor], Tensor] = partial(plain_loss, label_smoothing=label_smoothing)
-        self._by_tensor = self._by_unit = UnitKernels(squared_norm, coefficients, self._update_by_tensor)
+        self._by_tensor = self._by_unit = UpdateKernels(squared_norm, coefficients, self._update_by_tensor)
         if plan.compiles_blocks:
             # With torch's own random numbers, dropout draws the same masks compiled or not.
             self.block = _compiled(run_block, options={"fallback_random": True})
@@ -33,9 +34,9 @@ class Kernels:
             self.loss = lambda logits, targets: loss(any_length(logits), any_length(targets), label_smoothing)
             if plan.device == "cuda":
                 norm, scalars, together = _compiled(squared_norm), _compiled(coefficients), _compiled(_update_together)
-                self._by_unit = UnitKernels(norm, scalars, lambda rule, rows, unit: together(rule, rows, list(unit)))
+                self._by_unit = UpdateKernels(norm, scalars, lambda rule, rows, unit: together(rule, rows, list(unit)))
 
-    def for_unit(self, all_of_it: bool) -> "UnitKernels":
+    def for_group(self, all_of_it: bool) -> "UpdateKernels":
         """A call for each tensor would leave a GPU waiting for Python on a small model, so there a unit is one graph.
 
         Not a partly frozen one: each pattern would be a graph of its own.
@@ -54,10 +55,14 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class UnitKernels:
+class UpdateKernels:
     squared_norm: Callable[[Sequence[Tensor]], Tensor]
     coefficients: Callable[[UpdateRule, Tensor, Tensor, Sequence[Tensor]], Tensor]
     update: Callable[[UpdateRule, Tensor, Iterable[UpdateArgs]], None]
+
+
+def summed_loss(logits: Tensor, targets: Tensor, label_smoothing: float) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=label_smoothing)
 
 
 def plain_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:

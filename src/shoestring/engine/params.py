@@ -26,10 +26,10 @@ from shoestring.engine.offload import (
     Prefetchable,
     alias,
 )
-from shoestring.engine.pipeline import PipelinePartition, TiedParam
+from shoestring.engine.pipeline import Pipeline
 from shoestring.modeling.layered import LayeredModel
 from shoestring.optim import quantize
-from shoestring.optim.rules import CPU_SLICE_VALUES, UpdateRule, state_shapes
+from shoestring.optim.rules import CPU_SLICE_VALUES, SAVED_SUFFIXES, UpdateRule, state_shapes
 from shoestring.planner.plan import Plan, select_offloaded
 
 
@@ -247,16 +247,15 @@ class ParamStore:
         layered: LayeredModel,
         plan: Plan,
         comm: ProcessGroups,
+        pipeline: Pipeline,
         streams: CopyStreams,
         rule: UpdateRule | None,
         fixed: Collection[str],
         disk_folder: Path,
     ) -> None:
         self._layered, self._plan, self._comm, self._streams = layered, plan, comm, streams
-        worker = comm.pp_fwd.rank
-        ownership = PipelinePartition.of(layered.layout, plan.stage_starts, worker)
-        self.depths, self._owners, self._loans = ownership.depths, ownership.owners, ownership.loans
-        self.first_block = max(0, self.depths.start - 1)
+        self._pipeline, worker, self._owners = pipeline, pipeline.stage, pipeline.owners
+        self.first_block = max(0, pipeline.layers.start - 1)
         own_units = [
             {name: layered.weights[name].numel() for name in unit if self._owners[name] == worker}
             for unit in layered.layout.param_groups
@@ -278,39 +277,18 @@ class ParamStore:
     def group(self, index: int) -> list[ManagedParam]:
         return [self.weights[name] for name in self._layered.layout.param_groups[index]]
 
-    def reduce_tied_grads(self) -> None:
-        for name, owner, reader in self._active_loans():
-            if reader == self._comm.pp_fwd.rank:
-                self._toward(owner).send(self.weights[name].summed_gradient(), owner)
-                self.weights[name].gradient = None
-            else:
-                self.weights[name].accumulate(self._toward(owner, reader).receive(reader, self._streams.device))
-
-    def sync_tied_params(self, everything: bool = False) -> None:
-        for name, owner, reader in self._active_loans(everything):
-            self._streams.synchronize()
-            home = self.weights[name].stored.backing_tensor()
-            if owner == self._comm.pp_fwd.rank:
-                self._toward(reader).send(home.to(self._streams.device), reader)
-            else:
-                home.copy_(self._toward(reader, owner).receive(owner, self._streams.device))
-
     def full_tensor(self, name: str, mean_seed: int | None = None) -> Tensor:
         """The whole tensor, on the first worker. All must call it. With `mean_seed`, a weight is the replicas' mean."""
         like, (weight_name, part) = self._like(name), self._parse(name)
         if weight_name is None:
             return like
         self._streams.synchronize()
-        line, owner, tensor = self._comm.pp_bwd, self._owners[weight_name], like
+        owner, tensor = self._owners[weight_name], like
         if weight := self.own.get(weight_name):
             home = self._home(weight, part) if part or mean_seed is None else self._mean(weight, mean_seed)
-            tensor = home if part == "updates" else weight.joined(home, like.shape)
-        if owner and self._comm.dp.rank == 0:
-            if line.rank == owner:
-                line.send(tensor.cpu(), 0)
-                line.flush()
-            elif line.rank == 0:
-                tensor = line.receive(owner, _CPU)
+            tensor = home if part == "step" else weight.joined(home, like.shape)
+        if self._comm.dp.rank == 0:
+            tensor = self._pipeline.send_to_first_stage(tensor, owner)
         return tensor
 
     def load_full_tensor(self, name: str, whole: Tensor) -> None:
@@ -319,15 +297,12 @@ class ParamStore:
         if weight_name is None:
             self._like(name).copy_(whole)
         elif weight := (self.own if part else self.weights).get(weight_name):
-            self._home(weight, part).copy_(whole if part == "updates" else weight.shard(whole))
+            self._home(weight, part).copy_(whole if part == "step" else weight.shard(whole))
 
     def average_replicas(self, seed: int) -> None:
         self._streams.synchronize()
         for weight in self.own.values():
             weight.stored.backing_tensor().copy_(self._mean(weight, seed))
-        self.sync_tied_params(everything=True)
-        self._comm.pp_fwd.flush()
-        self._comm.pp_bwd.flush()
 
     def local_names(self) -> list[str]:
         """Of this worker's weights and state."""
@@ -350,8 +325,8 @@ class ParamStore:
         }
 
     def _take_weights(self) -> dict[str, ManagedParam]:
-        worker, plan, weights = self._comm.pp_fwd.rank, self._plan, {}
-        shards, on_loan = self._comm.dp if plan.sharded else Group(), {loan.name for loan in self._loans}
+        worker, plan, weights = self._pipeline.stage, self._plan, {}
+        shards, on_loan = self._comm.dp if plan.sharded else Group(), {loan.name for loan in self._pipeline.tied}
         for name, owner in self._owners.items():
             parameter = self._layered.weights[name]
             if owner == worker or name in on_loan:
@@ -364,8 +339,8 @@ class ParamStore:
 
     def _add_state(self, name: str, rule: UpdateRule) -> None:
         parts = state_shapes(rule, self._layered.weights[name].shape, self._plan.precision)
-        for part, (shape, dtype) in (parts | {"updates": ((), torch.float32)}).items():
-            self.state_shapes[f"{name}.{part}"] = torch.empty(shape, dtype=dtype, device="meta")
+        for part, (shape, dtype) in (parts | {"step": ((), torch.float32)}).items():
+            self.state_shapes[f"{name}.{SAVED_SUFFIXES[part]}"] = torch.empty(shape, dtype=dtype, device="meta")
         if name in self.own:
             self.own[name].add_state(rule, self._plan, self.tiers.of_state(name))
 
@@ -375,28 +350,18 @@ class ParamStore:
     def _parse(self, name: str) -> tuple[str | None, str]:
         """The weight and the part. Buffers, and weights that text never reaches, have no owner."""
         if name in self.state_shapes:
-            weight, _, part = name.rpartition(".")
-            return weight, part
+            weight, _, suffix = name.rpartition(".")
+            return weight, next(part for part, saved in SAVED_SUFFIXES.items() if saved == suffix)
         return name if name in self._owners else None, ""
 
     def _home(self, weight: ManagedParam, part: str) -> Tensor:
-        return weight.updates if part == "updates" else (weight.state[part] if part else weight.stored).backing_tensor()
+        return weight.updates if part == "step" else (weight.state[part] if part else weight.stored).backing_tensor()
 
     def _mean(self, weight: ManagedParam, seed: int) -> Tensor:
         home = weight.stored.backing_tensor()
-        if f"{weight.name}.updates" not in self.state_shapes:  # it never trains, so the replicas agree
+        if f"{weight.name}.{SAVED_SUFFIXES['step']}" not in self.state_shapes:  # it never trains, so the replicas agree
             return home
         mean = self._comm.dp.all_reduce(home.to(_CPU, torch.float32, copy=True)) / len(self._comm.dp)
         if home.dtype == torch.bfloat16:
             mean = quantize.stochastic_round_bf16(mean, torch.bitwise_xor(*weight.noise(seed)).cpu())
         return mean.to(home.dtype)
-
-    def _active_loans(self, everything: bool = False) -> list[TiedParam]:
-        return [loan for loan in self._loans if everything or self.weights[loan.name].trains]
-
-    def _toward(self, receiver: int, sender: int | None = None) -> Group:
-        return (
-            self._comm.pp_fwd
-            if receiver > (self._comm.pp_fwd.rank if sender is None else sender)
-            else self._comm.pp_bwd
-        )

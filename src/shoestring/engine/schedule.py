@@ -14,11 +14,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.profiler import record_function
 
 from shoestring.data.dataset import IGNORE_INDEX, Batch
-from shoestring.distributed.groups import Group, ProcessGroups
+from shoestring.distributed.groups import Group
 from shoestring.engine.kernels import Kernels, plain_loss
 from shoestring.engine.offload import CopyStreams, OffloadBuffer, OffloadedTensor, Prefetchable, PrefetchWindow
 from shoestring.engine.params import ParamStore
-from shoestring.modeling.layered import LayeredModel, MicroBatch, run_block
+from shoestring.engine.pipeline import Pipeline
+from shoestring.modeling.layered import Arguments, LayeredModel, MicroBatch, run_block
 from shoestring.planner.plan import DTYPES, Plan
 
 _WIDTH_MULTIPLE = 16  # few shapes, since kernels are cached for each
@@ -85,6 +86,7 @@ class MicrobatchGroup:
     seeds: list[int] = field(default_factory=list)  # of each micro-batch's dropout
     slot: int = 0  # tells apart the waves that a pipeline has under way
     flowing: list[Tensor] = field(default_factory=list)  # hidden states on the way up, their gradients on the way down
+    block_arguments: list[list[Arguments]] = field(default_factory=list)
     traces: dict[int, list[SavedGraph]] = field(default_factory=dict)
     offloaded_inputs: dict[int, list[OffloadedTensor]] = field(default_factory=dict)
 
@@ -97,26 +99,25 @@ class LayerSchedule:
         self,
         layered: LayeredModel,
         plan: Plan,
-        comm: ProcessGroups,
+        pipeline: Pipeline,
         params: ParamStore,
         streams: CopyStreams,
         kernels: Kernels,
     ) -> None:
-        self._layered, self._plan, self._comm, self._params = layered, plan, comm, params
+        self._layered, self._plan, self._pipeline, self._params = layered, plan, pipeline, params
         self._streams, self._kernels, self.window = streams, kernels, PrefetchWindow()
-        self._stages, self._depths = layered.layout.layers, params.depths
+        self._stages, self._depths = layered.layout.layers, pipeline.layers
         self._head = len(self._stages) - 1
         self._shelves: dict[tuple[int, int, int], tuple[int, OffloadBuffer]] = {}  # with their sizes
         self.lowest_trained = 0  # backward goes no further down than this stage
 
     def forward(self, wave: MicrobatchGroup) -> None:
         """This worker's stages, but for the head. With gradients on, it leaves the traces that backward needs."""
-        training, line = torch.is_grad_enabled(), self._comm.pp_fwd
+        training, line = torch.is_grad_enabled(), self._pipeline
         if self._depths.start:
             with torch.no_grad(), self._autocast():
-                for micro in wave.micros:
-                    self._enter_for_arguments(micro)
-            wave.flowing = [line.receive(line.rank - 1, self._streams.device) for _ in wave.micros]
+                wave.block_arguments = [self._enter_for_arguments(micro) for micro in wave.micros]
+        wave.flowing = line.receive_activations(wave.micros, training)
         for depth in self._depths:
             if depth == self._head:
                 return
@@ -126,24 +127,24 @@ class LayerSchedule:
             self._enter(depth, wave.offloaded_inputs.get(depth, []), self._needs(depth + 1))
             entering = [state.detach().requires_grad_(traced and depth > self.lowest_trained) for state in wave.flowing]
             wave.flowing, wave.traces[depth] = [], []
-            for index, micro in enumerate(wave.micros):
+            for index in range(len(wave.micros)):
                 self._reseed(wave, index, depth)
                 with torch.set_grad_enabled(traced):
-                    output, aux_outputs = self._run_stage(depth, entering[index] if depth else None, micro)
+                    output, aux_outputs = self._run_stage(depth, entering[index] if depth else None, wave, index)
                 wave.flowing.append(output)
                 wanted = entering[index] if depth and entering[index].requires_grad else None
                 wave.traces[depth].append(
                     SavedGraph(wanted, get_gradient_edge(output) if output.requires_grad else None, aux_outputs)
                 )
-        while wave.flowing:
-            line.send(wave.flowing.pop(0), line.rank + 1)
+        line.send_activations(wave.micros, wave.flowing, training)
+        wave.flowing = []
 
     def backward(self, wave: MicrobatchGroup, scale: float, sums: Sums, updating: bool) -> Iterator[int]:
         """Adds the wave's loss to `sums` and its gradients to the weights. Yields each unit as its backward ends."""
-        line, depths = self._comm.pp_bwd, [depth for depth in self._depths if depth >= self.lowest_trained]
+        line, depths = self._pipeline, [depth for depth in self._depths if depth >= self.lowest_trained]
         self._add_aux_losses(wave, scale, sums)
         if depths and self._head not in depths:
-            wave.flowing = [line.receive(line.rank + 1, self._streams.device) for _ in wave.micros]
+            wave.flowing = line.receive_grads(wave.micros)
         for depth in reversed(depths):
             traces, inputs = wave.traces.pop(depth, []), wave.offloaded_inputs.pop(depth, [])
             # State is needed only when its stage ends, so it is not fetched ahead; but the entry takes no time.
@@ -160,8 +161,7 @@ class LayerSchedule:
                     wave.flowing[index] = self._layer_backward(depth, traces.pop(0), wave.flowing[index])
             yield from self._stages[depth].completes
         if self._depths.start > self.lowest_trained:
-            for gradient in wave.flowing:
-                line.send(gradient, line.rank - 1)
+            line.send_grads(wave.flowing)
 
     def predictions(self, wave: MicrobatchGroup) -> Iterator[tuple[Tensor, Tensor]]:
         """After `forward`, for each chunk of scored positions: its summed loss and its likeliest tokens."""
@@ -173,19 +173,24 @@ class LayerSchedule:
                         logits = self._layered.logits(chunk)
                     yield plain_loss(logits, targets), logits.max(-1).indices  # in bf16 on a CPU, argmax is slower
 
-    def _enter_for_arguments(self, micro: MicroBatch) -> None:
+    def _enter_for_arguments(self, micro: MicroBatch) -> list[Arguments]:
         """A later worker of a pipeline runs the entry only for the masks and rotary tables of its own blocks."""
         for name in self._stages[0].reads:
             if name in self._params.weights:
                 self.window.track(items := self._params.weights[name].for_compute())
                 items[-1].wait()
-        self._layered.embed(micro)
+        return self._layered.embed(micro)[1]
 
     @record_function("compute: forward")
-    def _run_stage(self, depth: int, hidden: Tensor | None, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
+    def _run_stage(
+        self, depth: int, hidden: Tensor | None, wave: MicrobatchGroup, index: int
+    ) -> tuple[Tensor, list[Tensor]]:
+        micro = wave.micros[index]
         with self._autocast():
             if hidden is None:
-                return self._layered.embed(micro)
+                hidden, block_arguments, aux_outputs = self._layered.embed(micro)
+                wave.block_arguments.append(block_arguments)
+                return hidden, aux_outputs
             training = torch.is_grad_enabled()
             # Every shape would be one more graph to compile. So a micro-batch that is much narrower or shorter than
             # planned runs uncompiled, and even so takes less memory than a full one.
@@ -193,7 +198,7 @@ class LayerSchedule:
             has_most_rows = 2 * len(micro.input_ids) > self._plan.micro_rows
             run = self._kernels.block if training and has_planned_width and has_most_rows else run_block
             recompute = training and depth - 1 - self._params.first_block < self._plan.recomputed_blocks
-            return self._layered.block(depth - 1, hidden, micro, recompute, run)
+            return self._layered.block(depth - 1, hidden, micro, wave.block_arguments[index][depth - 1], recompute, run)
 
     def _add_aux_losses(self, wave: MicrobatchGroup, scale: float, sums: Sums) -> None:
         """Such a loss, like the routers', may span every block: its gradient for each is worked out ahead."""
@@ -218,7 +223,10 @@ class LayerSchedule:
         for chunk, targets in head_chunks(hidden, micro, self._plan):
             chunk = chunk.detach().requires_grad_()
             with record_function("compute: loss"), self._autocast():
-                loss = self._layered.loss(chunk, targets, self._kernels.loss)
+                if getattr(self._layered.model.config, "guide_loss", None) == "mse":
+                    loss = chunk.sum()
+                else:
+                    loss = self._kernels.loss(self._layered.logits(chunk), targets)
             sums["loss"] += loss.detach()
             pieces.append(
                 self._layer_backward(

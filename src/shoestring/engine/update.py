@@ -10,10 +10,10 @@ from torch.profiler import record_function
 
 from shoestring.distributed.compressed_sync import CompressedSync
 from shoestring.distributed.groups import ProcessGroups
-from shoestring.engine.kernels import Kernels, UnitKernels
+from shoestring.engine.kernels import Kernels, UpdateKernels
 from shoestring.engine.offload import PrefetchWindow
 from shoestring.engine.params import ManagedParam
-from shoestring.optim.rules import UpdateArgs, UpdateRule, step_numbers
+from shoestring.optim.rules import UpdateArgs, UpdateRule, step_scalars
 from shoestring.planner.plan import Plan
 
 ParamGroup = Sequence[ManagedParam]
@@ -46,9 +46,9 @@ class OptimizerStep:
         self._rule, self._plan, self._comm, self._kernels, self._window = rule, plan, comm, kernels, window
         self._exchange, self._step = exchange if step.local_update else None, step
         limit = rule.clip / math.sqrt(max(1, step.trained_groups)) if rule.clip_by == "block" else rule.clip
-        self._numbers = step_numbers(step.lr, limit, step.loss_scale, step.idle, torch.device(plan.device))
-        self.defers = rule.clip_by == "model" or not plan.layerwise or len(comm.pp_fwd) > 1
-        self._waiting: list[tuple[ParamGroup, UnitKernels, Tensor]] = []
+        self._numbers = step_scalars(step.lr, limit, step.loss_scale, step.idle, torch.device(plan.device))
+        self.defers = rule.clip_by == "model" or not plan.layerwise or len(comm.pp) > 1
+        self._waiting: list[tuple[ParamGroup, UpdateKernels, Tensor]] = []
         self._squares = [self._numbers.new_zeros(())]  # of each unit's gradient norm, with the loss scale in it
         self._clipped_by = self._squares.copy()
 
@@ -61,7 +61,7 @@ class OptimizerStep:
                 weight.summed_gradient()
         if not (unit := [weight for weight in unit if weight.gradient is not None]):
             return
-        kernels = self._kernels.for_unit(len(unit) == len(everything) and not self._exchange)
+        kernels = self._kernels.for_group(len(unit) == len(everything) and not self._exchange)
         squared = kernels.squared_norm([weight.gradient for weight in unit if weight.gradient is not None])
         if self._plan.sharded:
             dp.all_reduce(squared)
@@ -76,7 +76,7 @@ class OptimizerStep:
     def finish(self) -> tuple[Tensor, Tensor]:
         """This worker's part of the squared gradient norm before clipping, and the units that it skipped."""
         own = torch.stack(self._squares).sum()
-        whole = self._comm.pp_fwd.all_reduce(own.clone()) if self._rule.clip_by == "model" else None
+        whole = self._comm.pp.all_reduce(own.clone()) if self._rule.clip_by == "model" else None
         while self._waiting:
             unit, kernels, squared = self._waiting.pop()
             following = self._waiting[-1][0] if self._waiting else ()
@@ -87,7 +87,7 @@ class OptimizerStep:
         return own / self._step.loss_scale**2, (~torch.stack(self._clipped_by).isfinite()).float().sum()
 
     @record_function("update")
-    def _apply(self, unit: ParamGroup, kernels: UnitKernels, squared: Tensor) -> None:
+    def _apply(self, unit: ParamGroup, kernels: UpdateKernels, squared: Tensor) -> None:
         self._clipped_by.append(squared)
         rows = kernels.coefficients(self._rule, self._numbers, squared, [weight.updates for weight in unit])
         kernels.update(self._rule, rows, map(self._operands, unit))

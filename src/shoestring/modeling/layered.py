@@ -13,7 +13,7 @@ Running only a part of a model's own forward, by putting stand-ins in the place 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -156,7 +156,6 @@ class MicroBatch:
     attention_mask: Tensor  # false on padding
     loss_indices: Tensor  # indices into the flattened rows
     labels: Tensor  # one for each of those
-    block_arguments: list[Arguments] = field(default_factory=list)
 
 
 def run_block(block: nn.Module, hidden: Tensor, args: Sequence[Any], kwargs: dict[str, Any], recompute: bool) -> Tensor:
@@ -167,8 +166,8 @@ def run_block(block: nn.Module, hidden: Tensor, args: Sequence[Any], kwargs: dic
     return output if isinstance(output, Tensor) else output[0]
 
 
-def summed_loss(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="sum", label_smoothing=label_smoothing)
+def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), targets, reduction="sum")
 
 
 def check_causal(model: PreTrainedModel, name: str) -> None:
@@ -221,14 +220,14 @@ class LayeredModel:
         if fp8:
             use_fp8(block_modules(self.model, self.structure.blocks), emulate=device.type == "cpu")
 
-    def embed(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
-        """The first stage: its hidden states, and the logits of any routers in it."""
+    def embed(self, micro: MicroBatch) -> tuple[Tensor, list[Arguments], list[Tensor]]:
+        """The first stage: its hidden states, each block's other arguments, and the logits of any routers in it."""
         inputs = {"input_ids": micro.input_ids} | (
             {} if micro.position_ids is None else {"position_ids": micro.position_ids}
         )
         if self.blocks.modules:
-            hidden, micro.block_arguments[:] = self.blocks.capture_layer_inputs(lambda: self._call_model(**inputs))
-            return hidden, []
+            hidden, block_arguments = self.blocks.capture_layer_inputs(lambda: self._call_model(**inputs))
+            return hidden, block_arguments, []
         if not self._is_causal:  # No narrow copy could be asked, and this is the first time that the weights are here.
             check_causal(self.model, f"This {self.model.config.model_type} model")
             self._is_causal = True
@@ -240,14 +239,20 @@ class LayeredModel:
 
         with self._head.register_forward_pre_hook(intercept), self.routing.recording(self.model) as routed:
             self._call_model(**inputs)
-        return seen[0], routed
+        return seen[0], [], routed
 
     def block(
-        self, index: int, hidden: Tensor, micro: MicroBatch, recompute: bool, run: Callable[..., Tensor] = run_block
+        self,
+        index: int,
+        hidden: Tensor,
+        micro: MicroBatch,
+        arguments: Arguments,
+        recompute: bool,
+        run: Callable[..., Tensor] = run_block,
     ) -> tuple[Tensor, list[Tensor]]:
         block = self.blocks.modules[index]
         with self.routing.recording(block) as routed:
-            return run(block, hidden, *micro.block_arguments[index], recompute), routed
+            return run(block, hidden, *arguments, recompute), routed
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The last stage, for any selection of tokens: (tokens, width) to (tokens, vocabulary)."""
@@ -269,10 +274,6 @@ class LayeredModel:
             self.blocks.stub_layers(hidden[None]),
         ):
             return self._call_model(input_ids=token, attention_mask=mask).logits.flatten(0, -2)
-
-    def loss(self, hidden: Tensor, targets: Tensor, summed: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """The training loss of these tokens, summed."""
-        return summed(self.logits(hidden), targets)
 
     def aux_loss(self, aux_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
         """Means over one micro-batch, from what all its stages returned beside their hidden states.

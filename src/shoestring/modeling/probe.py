@@ -250,11 +250,11 @@ def _own_gradients(layered: LayeredModel, ids: Tensor) -> Gradients:
 def _staged_gradients(layered: LayeredModel, ids: Tensor) -> Gradients:
     """As the engine gets them: each stage is recomputed, and differentiated only for its input and its own weights."""
     micro = MicroBatch(ids, None, torch.ones_like(ids), torch.arange(ids.numel()), ids.flatten())
-    hidden, routed = layered.embed(micro)
+    hidden, block_arguments, routed = layered.embed(micro)
     tape: list[tuple[list[Tensor], Tensor, list[Tensor]]] = [([], hidden, routed)]
     for index in range(len(layered.layout.layers) - 2):
         entering = hidden.detach().requires_grad_()
-        hidden, routed = layered.block(index, entering, micro, recompute=True)
+        hidden, routed = layered.block(index, entering, micro, block_arguments[index], recompute=True)
         tape.append(([entering], hidden, routed))
     entering = hidden.detach().requires_grad_()
     tape.append(([entering], summed_loss(layered.logits(entering.flatten(0, 1)), micro.labels), []))

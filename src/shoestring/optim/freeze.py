@@ -18,7 +18,7 @@ _SMALLEST_FROZEN_MATRIX = 32768  # values
 @dataclass(frozen=True)
 class FreezeSchedule:
     settings: FreezeConfig
-    units: Sequence[Mapping[str, Sequence[int]]]  # the shapes in the embedding, each block and the head
+    param_groups: Sequence[Mapping[str, Sequence[int]]]  # the shapes in the embedding, each block and the head
     fixed: frozenset[str]  # by the model itself
     seed: int
     exempt: frozenset[str] = frozenset()  # embeddings that lie between blocks, as a chunked model's do
@@ -26,7 +26,7 @@ class FreezeSchedule:
     @cached_property
     def never_trained(self) -> frozenset[str]:
         """These have no optimizer state."""
-        names = [name for unit in self.units for name in unit]
+        names = [name for unit in self.param_groups for name in unit]
         frozen = set(self.fixed) | (self._draw(0) if self.settings.freeze == "static" else set())
         for pattern in self.settings.freeze_names:
             if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
@@ -55,8 +55,8 @@ class FreezeSchedule:
     def summary_at(self, steps_done: int) -> dict[str, Any]:
         """The totals, and the frozen share of each unit."""
         names = self.frozen_at(steps_done)
-        sizes = [sum(map(math.prod, unit.values())) for unit in self.units]
-        frozen = [sum(math.prod(shape) for name, shape in unit.items() if name in names) for unit in self.units]
+        sizes = [sum(map(math.prod, unit.values())) for unit in self.param_groups]
+        frozen = [sum(math.prod(shape) for name, shape in unit.items() if name in names) for unit in self.param_groups]
         return {
             "active_parameters": sum(sizes) - sum(frozen),
             "frozen_parameters": sum(frozen),
@@ -64,7 +64,7 @@ class FreezeSchedule:
         }
 
     def _draw(self, number: int) -> set[str]:
-        settings, blocks = self.settings, [unit for unit in self.units[1:-1] if self.exempt.isdisjoint(unit)]
+        settings, blocks = self.settings, [unit for unit in self.param_groups[1:-1] if self.exempt.isdisjoint(unit)]
         lots = random.Random(derive_seed(self.seed, number, "freezing"))
         if settings.freeze == "blocks":
             trainable = [block for block in blocks if block.keys() - self.never_trained]

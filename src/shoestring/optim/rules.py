@@ -12,9 +12,17 @@ from shoestring.config.settings import OptimizerConfig, Precision
 from shoestring.optim import quantize
 
 CPU_SLICE_VALUES = 250_000  # in fp32 just under a MiB, which stays in the cache and in the heap
+# A checkpoint names each tensor of optimizer state after its weight, with one of these suffixes: `lm_head.weight.mean`.
+SAVED_SUFFIXES = {
+    "exp_avg": "mean",
+    "exp_avg_sq": "square",
+    "exp_avg_absmax": "mean_top",
+    "exp_avg_sq_absmax": "square_top",
+    "step": "updates",
+}
 _MOMENT_FORMATS = {
-    "mean": (torch.int8, quantize.quantize_exp_avg, quantize.dequantize_exp_avg),
-    "square": (torch.uint8, quantize.quantize_exp_avg_sq, quantize.dequantize_exp_avg_sq),
+    "exp_avg": (torch.int8, quantize.quantize_exp_avg, quantize.dequantize_exp_avg),
+    "exp_avg_sq": (torch.uint8, quantize.quantize_exp_avg_sq, quantize.dequantize_exp_avg_sq),
 }
 
 
@@ -28,7 +36,6 @@ class UpdateRule:
     weight_decay: float
     clip: float
     clip_by: Literal["block", "model"]
-    label_smoothing: float
 
     @classmethod
     def of(cls, learning: OptimizerConfig) -> Self:
@@ -41,12 +48,11 @@ class UpdateRule:
             learning.weight_decay,
             learning.clip,
             learning.clip_by if learning.clip else "block",  # with nothing to clip, no unit need wait for the others
-            learning.label_smoothing,
         )
 
     @property
     def moments(self) -> tuple[str, ...]:
-        return ("mean", "square") if self.optimizer == "adamw" else ("mean",) if self.beta1 else ()
+        return ("exp_avg", "exp_avg_sq") if self.optimizer == "adamw" else ("exp_avg",) if self.beta1 else ()
 
 
 def state_shapes(
@@ -57,7 +63,7 @@ def state_shapes(
         return dict.fromkeys(rule.moments, (tuple(shape), torch.float32))
     scales = (*shape[:-1], shape[-1] // quantize.group_size(shape))
     codes = {name: (tuple(shape), _MOMENT_FORMATS[name][0]) for name in rule.moments}
-    return codes | {f"{name}_top": (scales, torch.float32) for name in rule.moments}
+    return codes | {f"{name}_absmax": (scales, torch.float32) for name in rule.moments}
 
 
 def state_bytes(rule: UpdateRule, shape: Sequence[int], precision: Precision) -> int:
@@ -80,9 +86,9 @@ def _row_norms(gradient: Tensor) -> Tensor:
     return norms
 
 
-def step_numbers(lr: float, limit: float, loss_scale: float, idle: bool, device: torch.device) -> Tensor:
+def step_scalars(lr: float, max_norm: float, loss_scale: float, idle: bool, device: torch.device) -> Tensor:
     """As a tensor, because a compiled function would be compiled again for each new value of a float."""
-    return torch.tensor([lr, limit or math.inf, loss_scale, idle], device=device)
+    return torch.tensor([lr, max_norm or math.inf, loss_scale, idle], device=device)
 
 
 def coefficients(rule: UpdateRule, numbers: Tensor, squared: Tensor, counters: Sequence[Tensor]) -> Tensor:
@@ -130,26 +136,26 @@ def update(rule: UpdateRule, scalars: Tensor, operands: UpdateArgs) -> None:
     moments = {name: _read(state, name) for name in rule.moments}
     match rule.optimizer:
         case "adamw":
-            moments["mean"] = moments["mean"].lerp(gradient, live * (1 - rule.beta1))
-            moments["square"] = moments["square"].lerp(gradient.square(), live * (1 - rule.beta2))
-            change = moments["mean"] / ((moments["square"] / square_correction).sqrt() + rule.eps)
+            moments["exp_avg"] = moments["exp_avg"].lerp(gradient, live * (1 - rule.beta1))
+            moments["exp_avg_sq"] = moments["exp_avg_sq"].lerp(gradient.square(), live * (1 - rule.beta2))
+            change = moments["exp_avg"] / ((moments["exp_avg_sq"] / square_correction).sqrt() + rule.eps)
             value = (value * (1 - lr * decay) if decay else value) - change * (lr / mean_correction)
         case "sgd":
             change = gradient + value * (live * decay) if decay else gradient
             if rule.beta1:
-                moments["mean"] = moments["mean"] * (1 - live * (1 - rule.beta1)) + change
-                change = change + moments["mean"] * rule.beta1 if rule.nesterov else moments["mean"]
+                moments["exp_avg"] = moments["exp_avg"] * (1 - live * (1 - rule.beta1)) + change
+                change = change + moments["exp_avg"] * rule.beta1 if rule.nesterov else moments["exp_avg"]
             value = value - change * lr
     weight.copy_(
         quantize.stochastic_round_bf16(value, bits) if bits is not None and weight.dtype == torch.bfloat16 else value
     )
     for name, moment in moments.items():
-        if bits is not None and f"{name}_top" in state:
+        if bits is not None and f"{name}_absmax" in state:
             moment, top = _MOMENT_FORMATS[name][1](moment, bits)
-            state[f"{name}_top"].copy_(top)
+            state[f"{name}_absmax"].copy_(top)
         state[name].copy_(moment)
 
 
 def _read(state: dict[str, Tensor], name: str) -> Tensor:
-    top = state.get(f"{name}_top")
+    top = state.get(f"{name}_absmax")
     return state[name] if top is None else _MOMENT_FORMATS[name][2](state[name], top)

@@ -179,7 +179,7 @@ class ModelProfile:
         """Of the parameters that ever train, the share that trains at a time."""
         shapes = (
             shape
-            for unit in self.freeze_schedule.units
+            for unit in self.freeze_schedule.param_groups
             for name, shape in unit.items()
             if name not in self.freeze_schedule.never_trained
         )

@@ -11,7 +11,7 @@ import secrets
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -90,7 +90,7 @@ def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
 
 def save_replica(path: Path, engine: Engine) -> None:
     """What only this worker knows, on its own disk: sending it would cost more than training does."""
-    shapes, tensor_named = _replica_tensors(engine)
+    shapes, tensor_named = engine.replica_state()
     files = _files(shapes)
     with engine.comm.raise_on_all_ranks(), _new_folder(path, shapes) as folder:
         save.write_files(folder, ({name: tensor_named(name) for name in names} for names in files), len(files))
@@ -98,29 +98,17 @@ def save_replica(path: Path, engine: Engine) -> None:
 
 def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> bool:
     """False, with nothing changed, unless every worker finds its own."""
-    (shapes, tensor_named), saved = _replica_tensors(engine), {}
+    shapes, saved = engine.replica_state()[0], {}
     with suppress(ShoestringError):
         saved = open_tensors(path, shapes) if checksums(path) == written else {}
     if not all(engine.comm.world.all_gather_object(bool(saved))):
         return False
-    for name in shapes:
-        tensor_named(name).copy_(saved[name].read())
-    engine.replicas_differ = True
+    engine.load_replica_state(lambda name: saved[name].read())
     return True
 
 
 def mean_seed_at(step: int) -> int:
     return derive_seed(step, "mean")
-
-
-def _replica_tensors(engine: Engine) -> tuple[dict[str, Tensor], Callable[[str], Tensor]]:
-    """Their shapes, and a way to each."""
-    exchanged = engine.exchange.tensors() if engine.exchange else {}
-
-    def tensor_named(name: str) -> Tensor:
-        return exchanged[name] if name in exchanged else engine.params.local_tensor(name)
-
-    return {name: tensor_named(name).to("meta") for name in (*engine.params.local_names(), *exchanged)}, tensor_named
 
 
 def _files(tensors: Mapping[str, Tensor]) -> list[list[str]]:

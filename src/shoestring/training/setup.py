@@ -179,7 +179,7 @@ def load_engine(
 ) -> tuple[Engine, bool]:
     """Also whether every worker has loaded the same weights."""
     profile, seed = estimate.profile, config.job.seed
-    optim_spec = OptimSpec(profile.rule, profile.freeze_schedule, config.syncing, seed) if profile.rule else None
+    optim_spec = OptimSpec.of(config, profile.rule, profile.freeze_schedule) if profile.rule else None
     disk_folder, malloc = (
         Path(estimate.hardware.disk_folder),
         MallocPolicy(estimate.plan.device, estimate.reusable_bytes),
@@ -197,7 +197,7 @@ def load_engine(
                 layered.lazy_weights = lazy_weights
                 checksum = _sample_checksum(layered)
                 engine = Engine(layered, estimate.plan, comm, optim_spec, disk_folder, malloc)
-    comm.connect_pipeline(engine.device)
+    engine.pipeline.connect()
     return engine, len(set(comm.world.all_gather_object(checksum))) == 1
 
 

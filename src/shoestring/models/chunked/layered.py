@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from shoestring.modeling.layered import Blocks, LayeredModel, MicroBatch, run_block
+from shoestring.modeling.layered import Arguments, Blocks, LayeredModel, MicroBatch, run_block
 from shoestring.modeling.structure import ModelStructure
 from shoestring.models.chunked.model import ChunkedForCausalLM, Row
 
@@ -27,7 +27,7 @@ class ChunkedLayeredModel(LayeredModel):
         if isinstance(table := model.large.get_input_embeddings(), nn.Embedding):
             table.sparse = True
 
-    def embed(self, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
+    def embed(self, micro: MicroBatch) -> tuple[Tensor, list[Arguments], list[Tensor]]:
         assert micro.position_ids is None, "chunks would span documents"
         chunks = self.model.chunks(micro.input_ids, micro.attention_mask)
         hidden, large = self._large.capture_layer_inputs(
@@ -37,29 +37,31 @@ class ChunkedLayeredModel(LayeredModel):
         blank = chunks.new_zeros((len(chunks), len(row.positions), self.model.projection.out_features))
         inputs = row.arguments(self.model.config.small, chunks.dtype) | {"use_cache": False}
         _, small = self._small.blocks.capture_layer_inputs(lambda: self.model.small(inputs_embeds=blank, **inputs))
-        micro.block_arguments[:] = [*large, ((), inputs), *small]
-        return torch.cat([hidden, chunks.detach()], dim=-1), []
+        return torch.cat([hidden, chunks.detach()], dim=-1), [*large, ((), inputs), *small], []
 
     def block(
-        self, index: int, hidden: Tensor, micro: MicroBatch, recompute: bool, run: Callable[..., Tensor] = run_block
+        self,
+        index: int,
+        hidden: Tensor,
+        micro: MicroBatch,
+        arguments: Arguments,
+        recompute: bool,
+        run: Callable[..., Tensor] = run_block,
     ) -> tuple[Tensor, list[Tensor]]:
         bridge = len(self._large.modules)
         if index <= bridge:
             hidden, chunks = hidden.tensor_split([-self.model.projection.in_features], dim=-1)
             if index == bridge:
-                return self._bridge(hidden, chunks.detach(), micro)
-            return torch.cat([super().block(index, hidden, micro, recompute, run)[0], chunks], dim=-1), []
+                return self._bridge(hidden, chunks.detach(), micro, arguments)
+            return torch.cat([super().block(index, hidden, micro, arguments, recompute, run)[0], chunks], dim=-1), []
         if self._predicts_chunks:
             return hidden.clone(), []  # the engine may park its input
-        hidden, _ = super().block(index, hidden, micro, recompute, run)
+        hidden, _ = super().block(index, hidden, micro, arguments, recompute, run)
         is_last = index == len(self.blocks.modules) - 1
         return hidden.index_select(1, self._row(micro).token_places) if is_last else hidden, []
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._small.logits(hidden)
-
-    def loss(self, hidden: Tensor, targets: Tensor, summed: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        return hidden.sum() if self._predicts_chunks else super().loss(hidden, targets, summed)
 
     def aux_loss(self, aux_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
         return {"l2_distance": aux_outputs[0]}
@@ -71,8 +73,10 @@ class ChunkedLayeredModel(LayeredModel):
     def _row(self, micro: MicroBatch) -> Row:
         return Row.of(self.model.config.chunk_tokens, 0, micro.input_ids.shape[1], micro.input_ids.device)
 
-    def _bridge(self, hidden: Tensor, chunks: Tensor, micro: MicroBatch) -> tuple[Tensor, list[Tensor]]:
-        model, (_, inputs) = self.model, micro.block_arguments[len(self._large.modules)]
+    def _bridge(
+        self, hidden: Tensor, chunks: Tensor, micro: MicroBatch, arguments: Arguments
+    ) -> tuple[Tensor, list[Tensor]]:
+        model, (_, inputs) = self.model, arguments
         with self._large.stub_layers(hidden):
             guidance = model.large(inputs_embeds=chunks, use_cache=False).last_hidden_state[:, :-1]
         errors = (guidance.float() - chunks[:, 1:].float()).square().mean(-1)
