@@ -16,7 +16,7 @@ from shoestring.planner import hardware
 from shoestring.planner.memory import memory
 from shoestring.planner.plan import select_offloaded
 from shoestring.planner.search import fits, make_plan
-from shoestring.training import resume
+from shoestring.training import run as training_run
 
 GIB = 2**30
 LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -155,10 +155,10 @@ def test_a_container_limit_refuses_a_run(llama, chats, tmp_path, monkeypatch):
 
 def test_running_out_of_gpu_memory_gives_a_smaller_plan(configs):
     estimate = shoestring.plan(configs / "8b", gpu_memory="23GiB", host_memory="64GiB")
-    assert resume.smaller(estimate).memory.gpu_bytes < 0.9 * estimate.memory.gpu_bytes
+    assert training_run.smaller(estimate).memory.gpu_bytes < 0.9 * estimate.memory.gpu_bytes
     with pytest.raises(shoestring.ShoestringError, match="no smaller plan"):
         for _ in range(30):
-            estimate = resume.smaller(estimate)
+            estimate = training_run.smaller(estimate)
 
 
 def test_a_first_step_that_runs_out_of_memory_starts_again_cleanly(llama, chats, tmp_path, monkeypatch, capsys):
@@ -171,7 +171,7 @@ def test_a_first_step_that_runs_out_of_memory_starts_again_cleanly(llama, chats,
         return outcome
 
     monkeypatch.setattr(Engine, "step", step)
-    monkeypatch.setattr(resume, "smaller", lambda old: replace(old, plan=replace(old.plan, recomputed_blocks=2)))
+    monkeypatch.setattr(training_run, "smaller", lambda old: replace(old, plan=replace(old.plan, recomputed_blocks=2)))
     assert_same(train(llama, chats, tmp_path / "run", holdout=0.2), expected)
     assert "ran out of memory" in capsys.readouterr().err
 

@@ -18,7 +18,7 @@ DISCARDED = ".discarded"
 _REPLACED = ".replaced"
 _LOCK = ".shoestring-lock"
 # These names hold a model's weights and its step, so an older one has no place beside a newer model.
-_SUPERSEDED = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|optimizer|(checkpoint|shoestring)\.json")
+_SUPERSEDED = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(checkpoint|shoestring)\.json")
 
 
 @contextmanager

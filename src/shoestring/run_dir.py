@@ -75,7 +75,8 @@ class RunFolder:
     def check_unused(self) -> None:
         if self.exists:
             raise UserError(
-                f"{self.path} already holds a run. Give --out a new folder, or continue it: {self.command('resume')}"
+                f"{self.path} already holds a run. Give --out a new folder, add --if-exists new or resume, "
+                f"or continue it: {self.command('resume')}"
             )
         own = (self.config_file, self.metrics_file, self.checkpoints_folder, self.model_folder, self.report_file)
         for path in (*own, self.path / "config.json"):
@@ -186,48 +187,72 @@ class RunFolder:
 
     def best_checkpoint(self) -> Checkpoint | None:
         """Losses from before a change of the data were taken on other held-out rows, so they do not count."""
-        first_step = self.recorded().get("data_changed_at", -1) + 1
-        scored = [each for each in self.checkpoints() if each.eval_loss is not None and each.step >= first_step]
-        return min(scored, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
+        changed_at = self.recorded().get("data_changed_at", -1)
+        return _lowest_loss([each for each in self.checkpoints() if each.step > changed_at])
+
+    def _best_before_data_change(self) -> Checkpoint | None:
+        changed_at = self.recorded().get("data_changed_at", -1)
+        return _lowest_loss([each for each in self.checkpoints() if each.step <= changed_at])
 
     def rotate(self, keep: int, step: int) -> None:
-        """Keeps the newest `keep` up to `step`, and the best."""
+        """Removes all checkpoints up to `step` but the newest `keep` and the best. With a `keep` of 0, none stays."""
         older = [checkpoint for checkpoint in self.checkpoints() if checkpoint.step <= step]
-        best = self.best_checkpoint() if keep else None
-        for checkpoint in older[: -keep or None]:
-            if checkpoint != best:
+        kept = [*older[-keep:], self.best_checkpoint(), self._best_before_data_change()] if keep else []
+        for checkpoint in older:
+            if checkpoint not in kept:
                 _set_aside_users_files(checkpoint)
                 atomic.discard(checkpoint.path)
 
     def weights_folder(self, which: str) -> Path:
-        """Where the run's `last` or `best` weights are. `auto` is model/, unless a checkpoint is newer."""
+        """Returns where the run's `last` or `best` weights are. `auto` is model/, unless a checkpoint is newer."""
         atomic.recover_from_kills(self.path)
-        recorded = self.recorded()
-        result_step = recorded.get("result_step") or 0
         if which == "best":
-            if (best := self.best_checkpoint()) and best.is_intact():
+            best = self.best_checkpoint() or self._best_before_data_change()
+            if best and best.is_intact():
                 return best.path
             raise UserError(f"{self.path} has no best checkpoint: that needs held-out data and --keep above 0.")
+
+        recorded = self.recorded()
+        has_result = self.model_folder.is_dir()
+        if "ruined_at" in recorded and which == "auto":
+            if has_result:
+                return self.model_folder
+            raise UserError(
+                f"Training ruined the model of {self.path} at step {recorded['ruined_at']}, so it has no result. "
+                "Start a new run with a lower --lr, or choose a checkpoint with --checkpoint best or last."
+            )
+
+        result_step = recorded.get("result_step") or 0
         checkpoints = self.checkpoints()
-        is_outdated = bool(checkpoints) and checkpoints[-1].step > result_step
-        holds_earlier_weights = recorded.get("model_step", result_step) != result_step
-        if self.model_folder.is_dir() and not is_outdated and not (which == "last" and holds_earlier_weights):
+        has_trained_on = bool(checkpoints) and checkpoints[-1].step > result_step
+        result_is_last = recorded.get("model_step", result_step) == result_step
+        if has_result and not has_trained_on and (which == "auto" or result_is_last):
             return self.model_folder
-        if not (newest := self.newest_intact()):
+        newest = self.newest_intact()
+        if not newest:
             raise UserError(f"The run {self.path} has saved no weights yet. Continue it with: {self.command('resume')}")
+        if has_result and which == "auto":
+            note(f"Taking the unfinished run's step {newest.step}. For its earlier result, name {self.model_folder}.")
         return newest.path
+
+
+def _lowest_loss(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    scored = [checkpoint for checkpoint in checkpoints if checkpoint.eval_loss is not None]
+    return min(scored, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
 
 
 def _set_aside_users_files(checkpoint: Checkpoint) -> None:
     """Moves what the manifest does not list, such as a converted model, to a folder that is never rotated."""
-    written = {MANIFEST, TRAINING_FILE, *(name.partition("/")[0] for name in checkpoint.manifest["files"])}
-    others = [path for path in checkpoint.path.iterdir() if path.name not in written and not path.name.startswith(".")]
-    if not others:
+    written = {MANIFEST, TRAINING_FILE, *checkpoint.manifest["files"]}
+    half_written = {f".{name}{atomic.PARTIAL}" for name in (MANIFEST, TRAINING_FILE)}
+    files = [path for path in checkpoint.path.rglob("*") if path.is_symlink() or not path.is_dir()]
+    names = {path.relative_to(checkpoint.path).as_posix() for path in files} - written - half_written
+    if not names:
         return
     kept = atomic.unused_name(checkpoint.path.with_name(f"{checkpoint.path.name}-kept"))
-    kept.mkdir()
-    for path in others:
-        path.rename(kept / path.name)
+    for name in names:
+        (kept / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkpoint.path / name).rename(kept / name)
     note(f"Your own files in {checkpoint.path} are now in {kept}.")
 
 

@@ -15,6 +15,9 @@ from runs import PLAIN, SEQ_LEN, assert_same, column, command, saved_steps, stop
 
 import shoestring
 from shoestring.config import Config
+from shoestring.run_dir import RunFolder
+from shoestring.training.evaluate import Score
+from shoestring.training.run import run_steps
 
 
 @pytest.mark.parametrize(("steps", "most_steps"), [(1, 1), (6, 6), (200, 40)])
@@ -25,10 +28,12 @@ def test_a_ruined_run_fails_with_nothing_held_out(llama, chats, tmp_path, capsys
     assert status == 1 and "ruined" in said and "Try it" not in shown
     assert not (run / "model").exists()
     assert column(run, "step")[-1] <= most_steps
+    with pytest.raises(shoestring.UserError, match="ruined the model"):
+        shoestring.export(run, tmp_path / "exported")
 
 
 def test_a_resumed_run_is_held_to_its_first_loss_too(llama, chats, tmp_path):
-    run = stop_at(2, llama, chats, tmp_path / "run", lr=3, steps=4)
+    run = stop_at(1, llama, chats, tmp_path / "run", lr=3, steps=4)
     with pytest.raises(shoestring.ShoestringError, match="ruined"):
         shoestring.resume(run)
 
@@ -57,6 +62,26 @@ def test_the_result_is_the_best_model_where_the_last_is_clearly_worse(llama, cha
     shoestring.resume(run, steps=14)
     whole = train(llama, chats, tmp_path / "whole", **settings | {"steps": 14})
     assert_same(run, whole)
+    assert shoestring.resume(run, steps=15, keep=0).model_step == best_step
+
+
+def test_a_few_held_out_tokens_must_show_a_larger_gap():
+    assert not Score(loss_sum=1.82 * 10, tokens=10).is_clearly_above(1.51)
+    assert Score(loss_sum=1.82 * 1000, tokens=1000).is_clearly_above(1.51)
+
+
+def test_leaving_the_steps_early_saves_and_the_run_goes_on_as_if_unbroken(llama, chats, tmp_path):
+    settings = PLAIN | {"steps": 6, "holdout": 0.2, "eval_every": 2}
+    run, seen = tmp_path / "run", []
+    for step in run_steps(Config.load(model=llama, data=chats, out=run, **settings)):
+        seen.append(step)
+        if step.step == 3:
+            break
+    assert [step.loss for step in seen] == column(run, "loss")
+    assert [step.eval_loss for step in seen] == [None, column(run, "eval_loss")[1], None]
+    assert saved_steps(run) == [3] and weights(run)
+    shoestring.resume(run)
+    assert_same(run, train(llama, chats, tmp_path / "whole", **settings))
 
 
 def test_resume_keeps_what_the_user_put_in_the_run(llama, chats, tmp_path):
@@ -67,6 +92,7 @@ def test_resume_keeps_what_the_user_put_in_the_run(llama, chats, tmp_path):
         (run / "model" / name).write_text(text)
     (run / "model" / "generation_config.json").write_text('{"temperature": 0.3}')
     (run / "checkpoints" / "step-00000003" / "q4.gguf").write_text("converted too")
+    (run / "checkpoints" / "step-00000003" / "optimizer" / ".notes").write_text("hidden")
     written = {path.name for path in (run / "model").iterdir()}
 
     shoestring.resume(run, steps=6)
@@ -74,6 +100,7 @@ def test_resume_keeps_what_the_user_put_in_the_run(llama, chats, tmp_path):
     assert (run / "model" / "generation_config.json.previous").read_text() == '{"temperature": 0.3}'
     assert {path.name for path in (run / "model").iterdir()} == written | {"generation_config.json.previous"}
     assert (run / "checkpoints" / "step-00000003-kept" / "q4.gguf").read_text() == "converted too"
+    assert (run / "checkpoints" / "step-00000003-kept" / "optimizer" / ".notes").read_text() == "hidden"
     assert not (run / "checkpoints" / "step-00000003").exists()
 
 
@@ -155,16 +182,29 @@ def test_other_tokens_of_the_same_number_are_refused(llama, tmp_path):
     assert shoestring.resume(run, encoding="windows-1250").finished
 
 
-def test_changed_data_can_be_accepted_and_earlier_scores_then_do_not_count(llama, tmp_path):
+def test_rows_that_earlier_steps_may_have_trained_on_are_not_scored_after_a_change_of_data(llama, tmp_path):
     data = write_chats(tmp_path / "chats.jsonl")
     run = stop_at(3, llama, data, tmp_path / "run", holdout=0.2, steps=5, eval_every=1, keep=1, lr=1e-2)
-    write_chats(data, seed=1)
+    best = RunFolder(run).best_checkpoint()
+    write_chats(data, count=13)
     with pytest.raises(shoestring.UserError, match="--accept-data-change"):
         shoestring.resume(run)
     result = shoestring.resume(run, accept_data_change=True)
-    assert result.finished and result.before.tokens == result.after.tokens
-    assert min(saved_steps(run)) > 3
+    assert result.finished and result.after is None
+    assert json.loads((run / "model" / "shoestring.json").read_text())["eval_loss"] is None
+    assert saved_steps(run) == [best.step, 5]
     assert shoestring.resume(run, steps=6).finished
+
+
+def test_harder_data_does_not_pass_for_ruin(llama, tmp_path):
+    easy, hard = tmp_path / "easy.txt", tmp_path / "hard.txt"
+    easy.write_text("aaaaaaaa " * 400)
+    hard.write_text("The quick brown fox, who jumps OVER dogs? " * 100)
+    model = train(llama, easy, tmp_path / "base", steps=30, lr=1e-2)
+    ordered = train(model, [easy, hard], tmp_path / "ordered", lr=1e-4)
+    assert column(ordered, "loss")[-1] > 7 > 1 > column(ordered, "loss")[0]
+    run = train(model, easy, tmp_path / "run", steps=3, lr=1e-4, keep=1)
+    assert shoestring.resume(run, hard, steps=8, accept_data_change=True).finished
 
 
 @pytest.mark.parametrize("out", ["data/run", "data"])

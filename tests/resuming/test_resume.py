@@ -246,7 +246,7 @@ def test_the_newest_and_the_best_are_kept(llama, chats, tmp_path, capsys):
 
 
 def test_a_run_that_did_harm_says_so(llama, chats, tmp_path, monkeypatch, capsys):
-    scores = [Evaluation.of({"chats": Score(loss, 0, 1)}) for loss in (2.0, 3.0, 2.5, 4.0, 2.5)]
+    scores = [Evaluation.of({"chats": Score(1000 * loss, 0, 1000)}) for loss in (2.0, 3.0, 2.5, 4.0, 2.5)]
     monkeypatch.setattr(trainer, "evaluate", mock.Mock(side_effect=scores))
     train(llama, chats, tmp_path / "run", steps=3, holdout=0.2, keep=1, eval_every=1)
     assert "higher than before training" in capsys.readouterr().err

@@ -34,6 +34,7 @@ from shoestring.planner.plan import STORED_DTYPES
 from shoestring.run_dir import FORMAT_VERSION, MANIFEST, Checkpoint, RunFolder, checksums
 from shoestring.terminal import note, size
 from shoestring.training.checks import save_interval_seconds
+from shoestring.training.evaluate import Evaluation
 from shoestring.training.resume import fixed_settings, portable
 from shoestring.training.setup import RunContext
 
@@ -196,15 +197,34 @@ class CheckpointManager:
         if replicas and replicas["layout"] == self._layout:
             rank = self._comm.world.rank
             path = self._folder.replica_path(rank, replicas["name"])
-            if restore_replica(path, self._engine, replicas["checksums"][rank]):
-                return
+            with self._engine.malloc.low_memory():
+                if restore_replica(path, self._engine, replicas["checksums"][rank]):
+                    return
             note("A worker's own state is missing or damaged, so this starts from the replicas' mean.")
         elif replicas:
             count = replicas["layout"][0]
             note(f"The workers are laid out anew, so this starts from the {count} saved replicas' mean.")
         # Another machine may have loaded the base model, or a checkpoint of another run at that path.
         from_checkpoint = all(self._comm.world.all_gather_object(Path(self._setup.source.name) == saved.path))
-        restore(saved, self._engine, with_weights=not (same_weights and from_checkpoint))
+        with self._engine.malloc.low_memory():
+            restore(saved, self._engine, with_weights=not (same_weights and from_checkpoint))
+
+    def clearly_better_than(self, last: Evaluation, step: int) -> Checkpoint | None:
+        """Returns the best checkpoint, if it is whole and the weights of `step` score clearly worse."""
+        manifest = None
+        with self._comm.raise_on_all_ranks():
+            best = self._folder.best_checkpoint() if self._comm.is_main else None
+            if best and best.step < step and last.is_clearly_above(best.eval_loss or 0.0) and best.is_intact():
+                manifest = best.manifest
+        manifest = self._comm.broadcast_object(manifest)
+        if manifest is None:
+            return None
+        return Checkpoint(self._folder.checkpoint_path(manifest["step"]), manifest)
+
+    def load_weights(self, saved: Checkpoint) -> None:
+        """Gives every replica a checkpoint's weights."""
+        with self._engine.malloc.low_memory():
+            restore(saved, self._engine, with_weights=True)
 
     def is_due(self, step: int, eval_loss: float | None) -> bool:
         saving = self._config.saving
@@ -242,13 +262,18 @@ class CheckpointManager:
 
     def save_result(self, step: int, eval_loss: float | None) -> None:
         training = self._training(step, eval_loss)
-        save_result(self._folder.model_folder, self._engine, self._description, training, self._unused)
+        path = self._folder.model_folder
+        set_aside_before = set(path.glob("*.previous*"))
+        save_result(path, self._engine, self._description, training, self._unused)
+        for file in sorted(set(path.glob("*.previous*")) - set_aside_before):
+            note(f"{file.with_suffix('')} was written anew. As it was before, it is now {file.name}.")
 
     def rotate(self, keep: int, step: int) -> None:
         folder, comm, names = self._folder, self._comm, None
-        if comm.is_main:
-            folder.rotate(keep, step)
-            names = [(each.manifest["replicas"] or {}).get("name") for each in folder.checkpoints()]
+        with comm.raise_on_all_ranks():
+            if comm.is_main:
+                folder.rotate(keep, step)
+                names = [(each.manifest["replicas"] or {}).get("name") for each in folder.checkpoints()]
         names = comm.broadcast_object(names)
         for worker, path in folder.replicas():
             is_left_over = comm.is_main and worker >= len(comm.world)  # from a run on more workers

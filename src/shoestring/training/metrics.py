@@ -1,14 +1,11 @@
-"""What a run writes beside its weights: config.yaml, metrics.jsonl and the report.
-
-The progress of training: a bar on a terminal, plain lines when piped.
-"""
+"""What a run tells as it goes: the progress in a terminal, and config.yaml, metrics.jsonl and the report on disk."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -21,6 +18,7 @@ from shoestring.report.reporter import Reporter
 from shoestring.report.samples import predict
 from shoestring.run_dir import RunFolder
 from shoestring.terminal import duration, note, notes
+from shoestring.training.evaluate import Evaluation
 from shoestring.training.resume import portable
 from shoestring.training.setup import RunContext
 
@@ -28,60 +26,43 @@ _SECONDS_BETWEEN_LINES = 10
 _STEPS_AVERAGED = 20
 
 
-@contextmanager
-def step_progress(steps_done: int, steps: int) -> Iterator[Callable[[int, float, int, float], None]]:
-    """Yields a function of a step's number, loss, tokens and seconds."""
-    recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)
-    printed_at = -math.inf
-    bar = Progress(
-        BarColumn(20), TextColumn("{task.description}", markup=False), console=notes, disable=not notes.is_terminal
-    )
-    task = bar.add_task(f"step {steps_done}/{steps}", completed=steps_done, total=steps)
-
-    def show_step(step: int, loss: float, tokens: int, seconds: float) -> None:
-        nonlocal printed_at
-        if step == steps_done + 2:  # the first step warms up and compiles
-            recent.clear()
-        recent.append((tokens, seconds))
-        recent_tokens, recent_seconds = map(sum, zip(*recent, strict=True))
-        left = duration((steps - step) * recent_seconds / len(recent))
-        text = f"step {step}/{steps}  loss {loss:.3f}  {recent_tokens / recent_seconds:,.0f} tok/s  {left} left"
-        bar.update(task, completed=step, description=text)
-        if bar.disable and (step == steps or time.monotonic() - printed_at > _SECONDS_BETWEEN_LINES):
-            printed_at = time.monotonic()
-            note(text)
-
-    with bar:
-        yield show_step
-
-
 @dataclass(frozen=True)
 class StepResult:
-    step: int  # from 1
+    """One optimizer step, as `shoestring.steps` yields it and metrics.jsonl records it."""
+
+    step: int  # Steps count from 1.
     loss: float
     lr: float
-    grad_norm: float
-    tokens: int
-    scored_tokens: int
-    seconds: float
-    skipped_units: int
-    sent_bytes: int
-    metrics: dict[str, float]
-    scaler: LossScaler  # as it stands for the next step
+    grad_norm: float = field(repr=False)  # This is the whole model's, before clipping.
+    tokens: int = field(repr=False)
+    scored_tokens: int = field(repr=False)
+    seconds: float = field(repr=False)
+    skipped_units: int = field(repr=False)  # So many parameter groups had a gradient that was not finite.
+    sent_bytes: int = field(repr=False)
+    metrics: dict[str, float] = field(repr=False)  # These are any further figures of the objective or the model.
+    eval_loss: float | None = None  # This is set on the steps after which held-out data was scored.
 
 
 class MetricsLogger:
-    """Every worker calls it, and the first writes."""
+    """Every rank calls it, and the first one writes."""
 
-    def __init__(self, setup: RunContext, engine: Engine, folder: RunFolder, recorded: dict[str, Any]) -> None:
-        self._setup, self._engine, self._folder, self.recorded = setup, engine, folder, recorded
-        self._config = portable(setup.config)
-        told = self._config.flat(*RUN_SECTIONS), setup.corpus.summary(), setup.estimate.lines()
-        self._reporter = Reporter(self._config.reporting, folder, *told) if engine.comm.is_main else None
+    def __init__(self, context: RunContext, engine: Engine, folder: RunFolder, recorded: dict[str, Any]) -> None:
+        """`recorded` holds the facts of config.yaml that are not settings."""
+        self.recorded = recorded
+        self._context = context
+        self._engine = engine
+        self._folder = folder
+        self._config = portable(context.config)
+        self._reporter: Reporter | None = None
+        if engine.comm.is_main:
+            settings = self._config.flat(*RUN_SECTIONS)
+            data_summary = context.corpus.summary()
+            self._reporter = Reporter(self._config.reporting, folder, settings, data_summary, context.estimate.lines())
 
     @contextmanager
     def opened_at(self, step: int) -> Iterator[None]:
-        self.record(plan=self._engine.plan.as_saved(), finished=False, steps=self._setup.estimate.profile.steps)
+        """Drops what later steps logged, since they will run again, and leaves a report even after a failure."""
+        self.record(plan=self._engine.plan.as_saved(), finished=False, steps=self._context.steps)
         if not self._reporter:
             yield
             return
@@ -90,7 +71,8 @@ class MetricsLogger:
             try:
                 yield
             except Exception:
-                self._reporter.write()  # the engine may be halfway through a step, so it predicts nothing new
+                # The engine may be halfway through a step, so it predicts nothing new.
+                self._reporter.write()
                 raise
 
     def record(self, **facts: Any) -> None:
@@ -98,26 +80,87 @@ class MetricsLogger:
         if self._reporter:
             self._folder.write_config(self._config, self.recorded)
 
+    def record_result(
+        self, step: int, model_step: int, finished: bool, after: Evaluation | None, test: Evaluation | None
+    ) -> None:
+        """Notes that model/ has been written at `step`, with the weights of `model_step`."""
+        self.recorded.pop("ruined_at", None)
+        self.record(
+            result_step=step,
+            model_step=model_step,
+            finished=finished,
+            after=after.to_json() if after else None,
+            test=test.to_json() if test else None,
+        )
+
     def log(self, step: int, **metrics: Any) -> None:
+        """Appends a line to metrics.jsonl, and passes it to the trackers."""
         if self._reporter:
-            self._folder.log(line := {"step": step, **metrics})
+            line = {"step": step, **metrics}
+            self._folder.log(line)
             self._reporter.log(line)
 
-    def log_step(self, result: StepResult) -> None:
-        profile = self._setup.estimate.profile
+    def log_step(self, result: StepResult, scaler: LossScaler) -> None:
+        profile = self._context.estimate.profile
         if profile.freeze_schedule.is_new_at(result.step - 1):
             self.log(result.step, **profile.freeze_schedule.summary_at(result.step - 1))
         line = asdict(result)
-        scaler, metrics = line.pop("scaler"), line.pop("metrics")
+        del line["metrics"], line["eval_loss"]
         line["gpu_bytes"], line["host_bytes"] = peak_bytes(self._engine.plan.device)
         line["flops"] = profile.training_flops(result.tokens, result.scored_tokens) / result.seconds
         if len(self._engine.comm.world) == 1:
             del line["sent_bytes"]
-        if scaler["dynamic"]:
-            line["loss_scale"] = scaler["loss_scale"]
-        self.log(**line | metrics)
+        if scaler.dynamic:
+            line["loss_scale"] = scaler.loss_scale
+        self.log(line.pop("step"), **line | result.metrics)
+
+    def logged_loss(self, step: int) -> float | None:
+        """Returns the training loss that a step logged, on every rank."""
+        losses = {line["step"]: line["loss"] for line in self._logged_lines() if "loss" in line}
+        return self._engine.comm.broadcast_object(losses.get(step))
+
+    def lowest_eval_loss(self) -> tuple[int, float]:
+        """Returns the step with the lowest held-out loss, and that loss. Only the first rank knows of any."""
+        losses = [(line["eval_loss"], line["step"]) for line in self._logged_lines() if line.get("eval_loss")]
+        loss, step = min(losses, default=(math.inf, 0))
+        return step, loss
 
     def report(self) -> None:
-        predictions = predict(self._engine, self._setup.tokenizer, self._setup.held_out, self._config.reporting)
+        """Rewrites report.html. Its samples run the model, which takes every rank."""
+        context = self._context
+        predictions = predict(self._engine, context.tokenizer, context.held_out, self._config.reporting)
         if self._reporter:
             self._reporter.write(predictions)
+
+    def _logged_lines(self) -> list[dict[str, Any]]:
+        return self._folder.metrics() if self._reporter else []
+
+
+@contextmanager
+def step_progress(steps_done: int, steps: int) -> Iterator[Callable[[StepResult], None]]:
+    """Yields a function that shows a step: as a bar on a terminal, and as a line now and then when piped."""
+    recent: deque[StepResult] = deque(maxlen=_STEPS_AVERAGED)
+    printed_at = -math.inf
+    bar = Progress(
+        BarColumn(20), TextColumn("{task.description}", markup=False), console=notes, disable=not notes.is_terminal
+    )
+    task = bar.add_task(f"step {steps_done}/{steps}", completed=steps_done, total=steps)
+
+    def show_step(result: StepResult) -> None:
+        nonlocal printed_at
+        # The first step warms up and compiles, so its time would spoil the estimate.
+        if result.step == steps_done + 2:
+            recent.clear()
+        recent.append(result)
+        recent_seconds = sum(each.seconds for each in recent)
+        tokens_per_second = sum(each.tokens for each in recent) / recent_seconds
+        time_left = duration((steps - result.step) * recent_seconds / len(recent))
+        text = f"step {result.step}/{steps}  loss {result.loss:.3f}  {tokens_per_second:,.0f} tok/s  {time_left} left"
+        bar.update(task, completed=result.step, description=text)
+        line_is_due = result.step == steps or time.monotonic() - printed_at > _SECONDS_BETWEEN_LINES
+        if bar.disable and line_is_due:
+            printed_at = time.monotonic()
+            note(text)
+
+    with bar:
+        yield show_step

@@ -9,7 +9,6 @@ The settings that name files and folders. They may differ between machines, and 
 
 import json
 import math
-import re
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,22 +18,18 @@ from pathlib import Path
 from platform import python_version
 from typing import Any, Self
 
-import torch
-
 from shoestring import atomic
-from shoestring.compat import is_compiler_failure
 from shoestring.config import LEARNING_SECTIONS, Config, flag
 from shoestring.config.file import DEFAULTS_KEY
 from shoestring.config.settings import MemoryConfig, ModelConfig
 from shoestring.data.resolve import absolute
 from shoestring.distributed.groups import ProcessGroups
-from shoestring.errors import ShoestringError, UserError
+from shoestring.errors import UserError
 from shoestring.modeling.resolve import ModelSource, find_model
 from shoestring.planner.plan import Plan
 from shoestring.planner.report import PlanEstimate
 from shoestring.planner.search import kernel_options, make_plan
 from shoestring.run_dir import Checkpoint, RunFolder
-from shoestring.terminal import note
 from shoestring.training.setup import RunContext
 
 MODEL_PATHS = ("model", "tokenizer", "architecture", "guide")
@@ -75,7 +70,8 @@ def _paths_file(comm: ProcessGroups, folder: RunFolder) -> Path:
 
 # The data is held to its content, wherever it lies; the length may grow; the rest is not about learning.
 _MAY_CHANGE = {*DATA_PATHS, "steps", "epochs", "encoding", "out", "ipfs_gateway", "trust_remote_code"}
-_FOLLOW_THE_DATA_AND_MODEL = ("steps", "seq_len", "batch_tokens", "lr", "warmup")
+# By default these follow from the data, the model or the machine.
+_SETTLED_BY_THE_RUN = ("steps", "seq_len", "batch_tokens", "lr", "warmup", "precision", "compute")
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
@@ -133,7 +129,7 @@ def data_record(setup: RunContext) -> dict[str, Any]:
 def settled_defaults(asked: Config, settled: Config) -> dict[str, Any]:
     """The settings that the user left open, with the values that the run gave them."""
     given, values = asked.flat(), settled.flat()
-    return {name: values[name] for name in _FOLLOW_THE_DATA_AND_MODEL if given[name] is None}
+    return {name: values[name] for name in _SETTLED_BY_THE_RUN if given[name] in (None, "auto")}
 
 
 def _git_commit() -> str | None:
@@ -259,9 +255,6 @@ def source_at(checkpoint: Checkpoint | None, config: Config, recorded: Mapping[s
     return replace(source, settings=source.settings.model_copy(update={"router_loss": weight}))
 
 
-_SHRINK_AFTER_OVERFLOW = 0.88
-
-
 def reuse_saved_plan(estimate: PlanEstimate, saved_plan: dict[str, Any], saved_placement: MemoryConfig) -> PlanEstimate:
     """Keeps the saved plan while it fits and its kernels run here.
 
@@ -279,42 +272,3 @@ def reuse_saved_plan(estimate: PlanEstimate, saved_plan: dict[str, Any], saved_p
     same_rows = placement.model_copy(update={"micro_batch": placement.micro_batch or plan.micro_rows})
     similar = replace(estimate, plan=make_plan(estimate.profile, estimate.hardware, same_rows, plan.asked_compute))
     return similar if similar.fits else estimate
-
-
-def remedy_for(error: BaseException) -> str | None:
-    # cuBLAS and Triton take memory outside torch's allocator, and fail with types of their own.
-    if isinstance(error, torch.OutOfMemoryError) or re.search("out of memory|ALLOC_FAILED", str(error)):
-        return "smaller"
-    if is_compiler_failure(error):
-        note(f"Compiling failed: {str(error).strip().splitlines()[0]}")
-        return "uncompiled"
-    return None
-
-
-def replan(remedy: str | None, estimate: PlanEstimate) -> PlanEstimate:
-    match remedy:
-        case "smaller":
-            note("The GPU ran out of memory, so the plan is now smaller.")
-            return smaller(estimate)
-        case "uncompiled":
-            if not estimate.plan.uses_compiler:
-                raise ShoestringError("The model compiles a part of itself, and that failed. Install a C compiler.")
-            note("The run goes on without compiling.")
-            placement = estimate.placement.model_copy(update={"compile": "off"})
-            plan = make_plan(estimate.profile, estimate.hardware, placement, estimate.plan.asked_compute)
-            estimate = replace(estimate, placement=placement, plan=plan)
-            estimate.check_fits()
-    return estimate
-
-
-def smaller(estimate: PlanEstimate) -> PlanEstimate:
-    planned_bytes = estimate.memory.gpu_bytes
-    tighter = replace(estimate.hardware, gpu_budget_bytes=int(planned_bytes * _SHRINK_AFTER_OVERFLOW))
-    reduced = replace(
-        estimate, plan=make_plan(estimate.profile, tighter, estimate.placement, estimate.plan.asked_compute)
-    )
-    if not reduced.fits or reduced.memory.gpu_bytes >= planned_bytes:
-        raise ShoestringError(
-            "The GPU ran out of memory, and no smaller plan fits. Free some, or lower --seq-len or --batch-tokens."
-        )
-    return reduced

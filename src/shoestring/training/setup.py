@@ -47,7 +47,12 @@ class RunContext:
     corpus: Corpus
     batches: BatchSampler
     held_out: dict[str, PackedDataset]
+    test: dict[str, PackedDataset]
     estimate: PlanEstimate
+
+    @property
+    def steps(self) -> int:
+        return self.config.learning.steps or 0
 
 
 def gather_hardware(config: Config, comm: ProcessGroups) -> tuple[Hardware, ParallelDims]:
@@ -108,8 +113,9 @@ def set_up(
     )
     held_out, cap = corpus.held_out("eval", structure.supports_packing), config.saving.eval_rows
     held_out = {name: replace(rows, edges=rows.edges[: cap and cap + 1]) for name, rows in held_out.items()}
+    test = corpus.held_out("test", structure.supports_packing)
     return RunContext(
-        resolve_defaults(config, estimate), source, tokenizer, vocabulary, corpus, batches, held_out, estimate
+        resolve_defaults(config, estimate), source, tokenizer, vocabulary, corpus, batches, held_out, test, estimate
     )
 
 

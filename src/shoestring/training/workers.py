@@ -31,8 +31,10 @@ from shoestring.planner.plan import ParallelDims, gpu_shortage, local_workers, v
 from shoestring.run_dir import RunFolder
 from shoestring.terminal import note, notes, size
 from shoestring.training import run
-from shoestring.training.resume import remedy_for, with_changes
-from shoestring.training.trainer import Result, stop_requests
+from shoestring.training.resume import with_changes
+from shoestring.training.run import remedy_for
+from shoestring.training.stopping import stop_requests
+from shoestring.training.trainer import Result
 
 
 @restoring_allocator_limit()
