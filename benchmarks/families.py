@@ -42,9 +42,9 @@ IMAGE_TEXT_TYPES = set(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 TYPES = sorted(IMAGE_TEXT_TYPES | set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
 FAILURES = ("crashed", "wrong")
 
-MOST_SECONDS = 120
+MOST_SECONDS = 90
 MOST_BYTES = 12 * 2**30
-MOST_PARAMETERS = 60_000_000
+MOST_PARAMETERS = 80_000_000
 DEPTH = 4
 DEPTH_NAMES = re.compile(r"^(num_hidden_layers|n_layers?|num_layers|(en|de)coder_layers|depth|num_blocks)$")
 RANDOMNESS = re.compile(r"drop|jitter|noise")
@@ -79,6 +79,9 @@ IMAGE_TOKENS = {"vocabulary_map": {"<image>": 1, "<|extra_200|>": 1}}
 COMPASS = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}}
 HALF_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [8, 12, 12]}
 GLM_VISION = {"text_config": {"rope_parameters": HALF_ROTARY}}
+INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+ALTERNATING = ["sliding_attention", "full_attention"] * 2
 CHANGES = {
     "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
     "chameleon": IMAGE_TOKENS,
@@ -90,12 +93,23 @@ CHANGES = {
     "diffusion_gemma": {"text_config": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 704}},
     "dots1": EXPERTS,
     "emu3": IMAGE_TOKENS,
+    # At its full depth, rounding alone moves the gradients of a random model by more than the tolerance.
+    "gemma3n_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ALTERNATING},
     **dict.fromkeys(("glm46v", "glm4v", "glmga"), GLM_VISION),
     "glm4v_moe": {"text_config": GLM_VISION["text_config"] | {"head_dim": 128}},
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8", "spatial_target_layers": [1]},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "hunyuan_vl": {"text_config": {"head_dim": 128}},
-    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8", "spatial_target_layers": [1]},
+    "kolibri1_1": {"num_hidden_layers": 10, "num_experts": 16},
+    "lfm2_moe": {"num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": INDEXER},
+    "qwen4_exp_text": INDEXER,
+    "reformer": {"is_decoder": True},
+    "step3p7": {"text_config": {"sliding_window": 512}},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -171,6 +185,9 @@ def save_checkpoint(model_type, folder):
         config = default_config(model_type)
         prepare(config)
         for narrow in tiny_configs(config):
+            tower = getattr(narrow, "vision_config", None)
+            if hasattr(tower, "out_hidden_size"):  # Some configs are saved only if the tower's output fits the text.
+                tower.out_hidden_size = narrow.get_text_config().hidden_size
             try:
                 with torch.device("meta"):
                     parameters = build.from_config(narrow).num_parameters()
@@ -200,7 +217,8 @@ def load(model_type, folder):
 
 
 def document_loss(model, ids):
-    logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+    all_text = {"mm_token_type_ids": torch.zeros_like(ids)[None]} if model.config.model_type == "molmo2" else {}
+    logits = model(input_ids=ids[None], **all_text, use_cache=False).logits[0, :-1]
     return F.cross_entropy(logits, ids[1:], reduction="sum")
 
 
@@ -258,10 +276,11 @@ def find_difference(model_type, model, folder):
     if names:
         return f"Only one of the result and its base has {min(names)[0]}."
     trained = load(model_type, run / "model").state_dict()
-    for name, tensor in model.state_dict().items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         error = (trained[name].double() - tensor.double()).norm()
         change = (tensor.double() - start[name].double()).norm()
-        rounding = 1e-6 * tensor.double().norm() if change else 0
+        # What gets no gradient, such as a tower, must stay exactly as it was.
+        rounding = 0 if tensor.grad is None else 1e-6 * tensor.double().norm()
         if error > TOLERANCE * change + rounding:
             return f"{name} is off by {error:.1e}, after moving by {change:.1e}."
     return None
@@ -292,10 +311,9 @@ def check(model_type, folder):
     if difference:
         return "wrong", difference
     structure = estimate.profile.structure
-    return (
-        f"{'block by block' if structure.layerwise else 'whole'}, {'packed' if structure.supports_packing else 'unpacked'}",
-        "",
-    )
+    schedule = "block by block" if structure.layerwise else "whole"
+    rows = "packed" if structure.supports_packing else "unpacked"
+    return f"{schedule}, {rows}", ""
 
 
 def refusal_kind(message, missing):

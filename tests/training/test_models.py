@@ -134,6 +134,16 @@ def test_a_table_of_fixed_positions_is_placed_with_the_embeddings(tmp_path):
     assert shoestring.plan(tmp_path).profile.idle_parameters == 0
 
 
+def test_evaluating_rwkv_does_not_rescale_the_weights_that_are_saved(chats, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "rescale_every": 1}
+    config, model = AutoConfig.for_model("rwkv", vocab_size=VOCABULARY, **sizes), tmp_path / "model"
+    oracle.AutoModelForCausalLM.from_config(config).save_pretrained(model)
+    tiny_tokenizer().save_pretrained(model)
+    run = train(model, chats, tmp_path / "run", steps=1, lr=1e-6, holdout=0.25)
+    torch.testing.assert_close(weights(run), load_file(model / "model.safetensors"), rtol=0, atol=2e-6)
+    assert AutoConfig.from_pretrained(run / "model").rescale_every == 1
+
+
 def test_an_encoder_that_cannot_be_narrowed_is_still_refused(chats, tmp_path, monkeypatch):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
     AutoConfig.for_model("bert", vocab_size=VOCABULARY, **sizes).save_pretrained(tmp_path / "bert")

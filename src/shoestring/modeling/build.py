@@ -92,6 +92,9 @@ def for_training(config: PreTrainedConfig) -> PreTrainedConfig:
     text = config.get_text_config()
     if getattr(text, "layerdrop", 0):  # a block that is skipped at random has no place in a fixed schedule
         text.layerdrop = 0.0
+    # RWKV would divide its weights in place whenever it is evaluated, parked ones and those about to be saved too.
+    if getattr(text, "rescale_every", 0):
+        text.rescale_every = 0
     return config
 
 

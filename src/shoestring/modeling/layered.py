@@ -170,6 +170,11 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), targets, reduction="sum")
 
 
+def all_text(token_types: str | None, ids: Tensor) -> dict[str, Tensor]:
+    """Returns the argument that marks every token as text, for a model that needs one."""
+    return {token_types: torch.zeros_like(ids)} if token_types else {}
+
+
 def check_causal(model: PreTrainedModel, name: str) -> None:
     """An encoder with a causal head would reach a loss near zero by reading the answers, and learn nothing."""
     table = model.get_input_embeddings().weight
@@ -282,8 +287,9 @@ class LayeredModel:
         """
         return {"loss": self.routing.loss(aux_outputs, micro.attention_mask)}
 
-    def _call_model(self, **inputs: Tensor | None) -> Any:
+    def _call_model(self, input_ids: Tensor, **inputs: Tensor | None) -> Any:
         # With a cache, transformers would not look for document boundaries in the positions.
         records_routers = getattr(self.model.config.get_text_config(), "output_router_logits", False)
         quiet = {"output_router_logits": False} if records_routers else {}
-        return self.model(**inputs, **quiet, use_cache=False, return_dict=True)
+        inputs |= all_text(self.structure.token_types, input_ids)
+        return self.model(input_ids=input_ids, **inputs, **quiet, use_cache=False, return_dict=True)

@@ -21,14 +21,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from shoestring.compat import renamer, revert_weight_names, tensor_without_values
+from shoestring.compat import name_attention, renamer, revert_weight_names, tensor_without_values
 from shoestring.errors import UserError
 
 
 def meta_copy(model: PreTrainedModel) -> PreTrainedModel:
     """With no values and, unlike a loaded model, no memory of the names that its files had."""
+    config = copy.deepcopy(model.config)
+    name_attention(config, "eager")  # Some vision towers cannot be built under the attention that the run has chosen.
     with torch.device("meta"):
-        return type(model)(copy.deepcopy(model.config))
+        return type(model)(config)
 
 
 def to_checkpoint_keys(blank: PreTrainedModel, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from shoestring.errors import UserError
 from shoestring.modeling.build import from_config, meta_model
 from shoestring.modeling.hub import loading
-from shoestring.modeling.layered import LayeredModel, MicroBatch, RouterAuxLoss, check_causal, summed_loss
+from shoestring.modeling.layered import LayeredModel, MicroBatch, RouterAuxLoss, all_text, check_causal, summed_loss
 from shoestring.modeling.resolve import ModelSource
 from shoestring.modeling.structure import ModelStructure, block_modules, find_blocks, weight_names
 from shoestring.modeling.tiny import FIRST_PLAIN_TOKEN, VOCABULARY, measure, tiny_configs
@@ -30,6 +30,7 @@ from shoestring.terminal import note
 _MOST_PARAMETERS = 100_000_000
 _ROWS, _TOKENS, _FIRST_DOCUMENT_TOKENS = 2, 12, 5
 _CHUNK_TOKENS = 3
+_TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 Gradients = dict[str, Tensor]
 
@@ -123,7 +124,9 @@ def _examine(source: ModelSource, model: PreTrainedModel, ids: Tensor) -> ModelS
     name, router_loss = source.name, source.settings.router_loss
     check_causal(model, name)
     try:
-        whole = replace(_classify_params(model, ids), is_causal=True, supports_packing=_isolates_documents(model, ids))
+        token_types = _needed_token_types(model, ids)
+        packs = _isolates_documents(model, ids, token_types)
+        whole = replace(_classify_params(model, ids), is_causal=True, supports_packing=packs, token_types=token_types)
         expected = _own_gradients(LayeredModel(model, whole, router_loss), ids)
     except Exception as error:
         raise UserError(f"{name} cannot be trained: a narrow copy of it fails ({_brief(error)}).") from error
@@ -157,7 +160,7 @@ def _examine_chunked(source: ModelSource, real: ChunkedForCausalLM, ids: Tensor)
         RouterAuxLoss(half, source.settings.router_loss).weight for half in (real.large, real.small)
     ):
         raise UserError("A chunked model cannot balance a mixture of experts. To train without, add --router-loss 0.")
-    failures = []
+    failures: list[Exception] = []
     for config in tiny_configs(source.config):
         config.update({"chunk_tokens": _CHUNK_TOKENS, "guide_loss": "tokens", "frozen": []})
         try:
@@ -188,12 +191,28 @@ def _obeys_masks(model: ChunkedForCausalLM, ids: Tensor) -> bool:
     return _close(woven.logits[:, row.token_places], model.small(input_ids=ids, use_cache=False).logits)
 
 
-def _isolates_documents(model: PreTrainedModel, ids: Tensor) -> bool:
+def _needed_token_types(model: PreTrainedModel, ids: Tensor) -> str | None:
+    """Runs the model in training mode, in which some insist on being told which tokens are images."""
+    try:
+        model.train()(input_ids=ids, use_cache=False)
+    except ValueError as error:
+        name = next((name for name in _TOKEN_TYPES if name in str(error)), None)
+        if name is None:
+            raise
+        model(input_ids=ids, **all_text(name, ids), use_cache=False)
+        return name
+    finally:
+        model.eval()
+    return None
+
+
+def _isolates_documents(model: PreTrainedModel, ids: Tensor, token_types: str | None) -> bool:
     documents = ids.tensor_split([_FIRST_DOCUMENT_TOKENS], dim=1)
     positions = torch.cat([torch.arange(document.shape[1]) for document in documents]).repeat(_ROWS, 1)
     with torch.no_grad(), suppress(TypeError, ValueError):  # some models take no positions
         apart = torch.cat([model(input_ids=document, use_cache=False).logits for document in documents], dim=1)
-        return _close(model(input_ids=ids, position_ids=positions, use_cache=False).logits, apart)
+        packed = model(input_ids=ids, position_ids=positions, **all_text(token_types, ids), use_cache=False)
+        return _close(packed.logits, apart)
     return False
 
 

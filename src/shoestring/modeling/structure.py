@@ -19,6 +19,7 @@ class ModelStructure:
     layerwise: bool = False  # block by block gives the model's own gradients
     supports_packing: bool = False  # documents that share a row cannot see each other
     takes_ready_masks: bool = True  # the head can be reached with a mask that is already made
+    token_types: str | None = None  # the argument by which a multimodal model must be told that all is text
     is_causal: bool = False  # False until a narrow copy has shown it; the real model is then asked before it trains
     # What a block keeps for backward, for each value that enters or leaves one of its matrices.
     saved_bytes_fp32: float = 8.0

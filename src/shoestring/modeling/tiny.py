@@ -60,7 +60,7 @@ class _Target:
 
     heads: int | None
     head_width: int | None
-    fewer_experts: bool
+    most_experts: int | None  # A mixture with more than this keeps only a few.
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,14 @@ class _Scale:
     experts: int | None
 
 
-# Experts are kept while they fit, since the memory of a model that runs them all on every token follows their number.
+# A moderate number of experts is kept, since the memory of a model that runs them all on every token follows it.
+# Where each expert has weights of its own name, none can be left out.
 _TARGETS = (
-    _Target(heads=2, head_width=16, fewer_experts=False),
-    _Target(heads=2, head_width=16, fewer_experts=True),
-    _Target(heads=2, head_width=None, fewer_experts=True),
-    _Target(heads=None, head_width=16, fewer_experts=True),
-    _Target(heads=None, head_width=None, fewer_experts=False),
+    _Target(heads=2, head_width=16, most_experts=128),
+    _Target(heads=2, head_width=16, most_experts=None),
+    _Target(heads=2, head_width=None, most_experts=0),
+    _Target(heads=None, head_width=16, most_experts=0),
+    _Target(heads=None, head_width=None, most_experts=None),
 )
 
 
@@ -102,8 +103,11 @@ def largest_size(config: PreTrainedConfig, name: str) -> int | None:
 
 def chosen_experts(config: PreTrainedConfig) -> int | None:
     """Returns how many experts a token is sent to, under whichever name the config has for that."""
-    counts = [largest_size(config, name) or 0 for name in vars(config) if _CHOSEN_EXPERTS.search(name)]
-    return max(counts, default=0) or None
+    return _largest_like(config, _CHOSEN_EXPERTS) or None
+
+
+def _largest_like(config: PreTrainedConfig, names: re.Pattern[str]) -> int:
+    return max((largest_size(config, name) or 0 for name in vars(config) if names.search(name)), default=0)
 
 
 def _shrink(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -> None:
@@ -128,7 +132,7 @@ def _scale_of(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -
     if width is None:
         if outer is not None:
             return outer
-        config = config.get_text_config()
+        config = config.get_text_config(decoder=True)
         width = largest_size(config, "hidden_size") or 1
     heads = largest_size(config, "num_attention_heads") or largest_size(config, "num_heads") or max(1, width // 64)
 
@@ -136,8 +140,9 @@ def _scale_of(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -
     # Halving keeps the sums and ratios that hold between the parts of a head.
     halvings = math.floor(math.log2(width / heads / target.head_width)) if target.head_width else 0
 
-    chosen = chosen_experts(config)
-    experts = max(4, 2 * chosen) if chosen and target.fewer_experts else None
+    chosen, experts = chosen_experts(config), None
+    if chosen and target.most_experts is not None and _largest_like(config, _EXPERT_COUNT) > target.most_experts:
+        experts = max(4, 2 * chosen)
     return _Scale(head_share, 0.5 ** max(0, halvings), experts)
 
 
