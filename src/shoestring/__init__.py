@@ -2,7 +2,7 @@
 
 import os
 
-from shoestring.api import chat, eval, export, generate, import_config, plan, preview, resume, train
+from shoestring.api import chat, eval, export, generate, import_config, plan, preview, resume, steps, train
 from shoestring.errors import ShoestringError, UserError
 
 # This must be set before torch loads, which the imports above do not cause. Its threads otherwise spin for so long
@@ -20,5 +20,6 @@ __all__ = [
     "plan",
     "preview",
     "resume",
+    "steps",
     "train",
 ]

@@ -1,4 +1,7 @@
-"""The command line: parse flags, call the public function of the same name, print its result."""
+"""The command line. It parses flags, calls the public function of the same name, and has display.py print the result.
+
+The flags are built from the settings in config/settings.py, so this file only says which command takes which.
+"""
 
 import argparse
 import difflib
@@ -9,7 +12,6 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic import ByteSize
@@ -26,12 +28,23 @@ _METAVARS = ((ByteSize, "SIZE"), (Seconds, "TIME"), (int, "N"), (str, "TEXT"), (
 
 @dataclass(frozen=True)
 class Command:
+    """A command's help, and the settings that it takes.
+
+    `settings` and `unlisted` hold names of sections, and single settings as flags, separated by spaces.
+    """
+
     summary: str
     example: str
-    arguments: dict[str, tuple[str | None, str]]  # name: how many, help
-    settings: str  # sections by name and single settings as flags, in the order of the help
-    unlisted: str = ""  # also taken, so that one set of flags can be given to several commands
+    arguments: dict[str, tuple[str | None, str]]  # Each positional argument has argparse's `nargs` and a help text.
+    settings: str  # The help lists these, in this order.
+    unlisted: str = ""  # These are also taken, so that one set of flags can be given to several commands.
     json: bool = False
+
+    def listed_settings(self) -> list[str]:
+        return _settings_in(self.settings)
+
+    def all_settings(self) -> list[str]:
+        return _settings_in(f"{self.settings} {self.unlisted}")
 
 
 MODEL = {"model": ("?", "A Hub id, a model folder or a run folder.")}
@@ -48,13 +61,14 @@ COMMANDS = {
         "Fine-tune a model on your data.",
         "HuggingFaceTB/SmolLM2-135M-Instruct notes/ faq.csv --out runs/mine",
         {**MODEL, **DATA},
-        f"--out {TRAINING}",
+        f"--out resuming {TRAINING}",
     ),
     "resume": Command(
         "Continue a run, or train a finished one further.",
         "runs/mine",
         {"run": (None, "The run folder."), "data": ("*", "Only if the data has moved: where it is now.")},
-        "--steps --epochs resuming placement saving workers reporting --eval-data --test-data --trust-remote-code",
+        "--steps --epochs --accept-data-change placement saving workers reporting --eval-data --test-data "
+        "--trust-remote-code",
         TRAINING,
     ),
     "plan": Command(
@@ -62,7 +76,7 @@ COMMANDS = {
         "Qwen/Qwen3-8B --gpu-memory 23GiB --host-memory 32GiB",
         {**MODEL, **DATA},
         f"placement {TRAINING}",
-        "--out",
+        "--out resuming",
         json=True,
     ),
     "preview": Command(
@@ -106,6 +120,8 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one-line UserErrors, like every other mistake."""
+
     def __init__(self, prog: str, usage: str, description: str) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
         super().__init__(prog, usage, description, formatter_class=formatter, allow_abbrev=False)
@@ -115,26 +131,29 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Runs one command and exits with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # on Windows a pipe would otherwise take only one code page
+        sys.stdout.reconfigure(encoding="utf-8")  # On Windows a pipe would otherwise take only one code page.
     try:
         name, settings = parse(sys.argv[1:] if argv is None else argv)
         as_json = settings.pop("json", False)
-        name = "import_config" if name == "import" else name  # a keyword of Python
-        display.show_result(name, getattr(api, name)(**settings), as_json)
+        function = function_name(name)
+        result = getattr(api, function)(**settings)
+        display.show_result(function, result, as_json)
     except ShoestringError as error:
         note(str(error))
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        # Python would otherwise complain about the pipe again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     sys.exit(0)
 
 
 def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
-    """The command's name and only the settings that were typed, as text for the config to validate."""
+    """Returns the command's name and only the settings that were typed, as text for the config to validate."""
     name = _command_name(argv[0] if argv else "--help")
     parser = _command_parser(name)
     typed, extra = parser.parse_known_intermixed_args(argv[1:])
@@ -143,8 +162,17 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     return name, {key: value for key, value in vars(typed).items() if value not in (None, [])}
 
 
+def function_name(command: str) -> str:
+    """Returns the name of a command's public function, which differs where the command's is a keyword of Python."""
+    return "import_config" if command == "import" else command
+
+
 def _not_taken(name: str, word: str) -> str:
-    match word.partition("=")[0].lstrip("-").replace("-", "_") if word.startswith("-") else None:
+    """Returns the message for a word that the command `name` does not take."""
+    setting = None
+    if word.startswith("-"):
+        setting = word.partition("=")[0].lstrip("-").replace("-", "_")
+    match setting:
         case "model" | "data" as key:
             return f"The {key} takes no flag, as in: shoestring {name} {COMMANDS[name].example}"
         case "deepspeed":
@@ -157,6 +185,7 @@ def _not_taken(name: str, word: str) -> str:
 
 
 def _command_name(word: str) -> str:
+    """Checks that the first word is a command. For --help and --version it prints the answer and exits."""
     if word == "--version":
         show(f"shoestring {importlib.metadata.version('shoestring')}")
         sys.exit(0)
@@ -174,8 +203,11 @@ def _command_name(word: str) -> str:
 
 def _command_parser(name: str) -> Parser:
     command = COMMANDS[name]
-    usage = [argument.upper() + "..." * (count == "*") for argument, (count, _) in command.arguments.items()]
-    usage += ["--out RUN"] * (name == "train")
+    usage = []
+    for argument, (count, _) in command.arguments.items():
+        usage.append(f"{argument.upper()}..." if count == "*" else argument.upper())
+    if name == "train":
+        usage.append("--out RUN")
     parser = Parser(
         f"shoestring {name}",
         f"%(prog)s {' '.join(usage)} [settings]",
@@ -186,27 +218,39 @@ def _command_parser(name: str) -> Parser:
     parser.add_argument("--config", metavar="FILE", help="A YAML or JSON file of settings; flags override it.")
     if command.json:
         parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    listed, taken = _settings_in(command.settings), _settings_in(f"{command.settings} {command.unlisted}")
-    sections = dict.fromkeys(SECTION_OF[key] for key in taken)
-    groups = {section: parser.add_argument_group(section.__doc__) for section in sections}
-    for key in taken:
-        field = SECTION_OF[key].model_fields[key]
-        default = default_text(field)
-        text = f"{field.description} [{default}]" if default not in ("", "off") else str(field.description)
-        groups[SECTION_OF[key]].add_argument(
-            flag(key), help=text.replace("%", "%%") if key in listed else argparse.SUPPRESS, **_flag_shape(field)
-        )
+    listed = command.listed_settings()
+    groups = {}
+    for key in command.all_settings():
+        section = SECTION_OF[key]
+        if section not in groups:
+            groups[section] = parser.add_argument_group(section.__doc__)
+        field = section.model_fields[key]
+        text = _flag_help(field) if key in listed else argparse.SUPPRESS
+        groups[section].add_argument(flag(key), help=text, **_flag_shape(field))
     return parser
 
 
 def _settings_in(words: str) -> list[str]:
-    groups = (
-        SECTIONS[word].model_fields if word in SECTIONS else [word[2:].replace("-", "_")] for word in words.split()
-    )
-    return list(dict.fromkeys(chain.from_iterable(groups)))
+    """Expands names of sections and flags into the names of settings, each once."""
+    names: list[str] = []
+    for word in words.split():
+        if word in SECTIONS:
+            names.extend(SECTIONS[word].model_fields)
+        else:
+            names.append(word.removeprefix("--").replace("-", "_"))
+    return list(dict.fromkeys(names))
+
+
+def _flag_help(field: FieldInfo) -> str:
+    text = str(field.description)
+    default = default_text(field)
+    if default not in ("", "off"):
+        text += f" [{default}]"
+    return text.replace("%", "%%")  # argparse formats help texts with %.
 
 
 def _flag_shape(field: FieldInfo) -> dict[str, Any]:
+    """Returns argparse's options for a setting: whether it is a switch or a list, and what stands for its value."""
     if field.annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
     kinds = list(_leaves(field.annotation))
@@ -216,7 +260,7 @@ def _flag_shape(field: FieldInfo) -> dict[str, Any]:
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:
-    """The plain types, and the values of literals, inside an annotation."""
+    """Yields the plain types, and the values of literals, inside an annotation."""
     if get_origin(annotation) is Literal:
         yield from get_args(annotation)
         return

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -79,6 +79,24 @@ def answer(generators: Mapping[str, TextGenerator], prompt: str, echo: bool) -> 
     return replies["tuned"]
 
 
+def answer_separately(generators: Mapping[str, TextGenerator], prompts: Sequence[str], echo: bool) -> list[Reply]:
+    """Returns the reply that each prompt would get alone, loading each model only once."""
+    for generator in generators.values():
+        generator.check_prompts(prompts)  # A prompt that is too long must not cost the replies before it.
+
+    if len(prompts) > 1 and generators["tuned"].swap_with:
+        # Only one of the models fits in memory, so each answers all the prompts in its turn.
+        replies_of = {}
+        for name, generator in generators.items():
+            if echo:
+                show(f"[{name}]")
+            replies_of[name] = _answer_each({"tuned": generator}, prompts, echo)
+        for reply, base_reply in zip(replies_of["tuned"], replies_of["base"], strict=True):
+            reply.base = base_reply
+        return replies_of["tuned"]
+    return _answer_each(generators, prompts, echo)
+
+
 def converse(generators: Mapping[str, TextGenerator], echo: bool) -> list[Reply]:
     """Answers each line of standard input until it ends or says /exit, and returns the replies."""
     for generator in generators.values():
@@ -113,6 +131,15 @@ def converse(generators: Mapping[str, TextGenerator], echo: bool) -> list[Reply]
                     raise
                 show("")
                 note(str(error) or "Stopped. The model will not remember that turn.")
+
+
+def _answer_each(generators: Mapping[str, TextGenerator], prompts: Sequence[str], echo: bool) -> list[Reply]:
+    replies = []
+    for prompt in prompts:
+        for generator in generators.values():
+            generator.reset()
+        replies.append(answer(generators, prompt, echo))
+    return replies
 
 
 def _stream_in_turn(generators: Mapping[str, TextGenerator], prompt: str) -> dict[str, Reply]:

@@ -1,4 +1,7 @@
-"""shoestring plan: will it fit, where does everything go, and how long will it take."""
+"""The work of `plan` and `preview`, which say what `train` would do without loading any weights.
+
+Both call the code that `train` calls, so that their answers cannot differ from the run.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,13 +20,36 @@ from shoestring.terminal import note
 from shoestring.training.checks import disk_shortage, further_checkpoints, most_checkpoints, run_folder_bytes
 from shoestring.training.setup import make_estimate, set_up
 
-# Stand-ins for what the data would decide.
-_SEQ_LEN, _BATCH_TOKENS, _STEPS = 2048, 16384, 1000
+# A plan that is given no data assumes these values for what the data would decide.
+_SEQ_LEN = 2048
+_BATCH_TOKENS = 16384
+_STEPS = 1000
+
 _SHOWN_TOKENS = 200
 
 
+@dataclass(frozen=True, repr=False)
+class ChunkedCorpus(Corpus):
+    """The data of a chunked model, whose preview also shows where the guide's chunks begin."""
+
+    chunk_tokens: int
+
+    def in_chunks(self, ids: Sequence[int]) -> str:
+        """Returns an example on one line, with a bar between chunks. A character that spans two is in the second."""
+        text = ""
+        detokenizer = IncrementalDetokenizer(self.template.tokenizer)
+        for position, token in enumerate(ids[:_SHOWN_TOKENS]):
+            if position > 0 and position % self.chunk_tokens == 0:
+                text += "│"
+            piece, detokenizer = detokenizer.add(token)
+            text += piece
+        if len(ids) > _SHOWN_TOKENS:
+            text += "…"
+        return text.replace("\n", "\\n")
+
+
 def plan_run(config: Config) -> PlanEstimate:
-    """From the model's config alone or, given `data`, exactly as `train` would plan it."""
+    """Plans from the model's config alone or, if there is data, exactly as `train` would."""
     source = find_model(config.job.model, config.model)
     workers = local_workers(config)
     # A run of one worker would be a process like this one. Several would start beside it, and have yet to take RAM.
@@ -45,21 +71,8 @@ def plan_run(config: Config) -> PlanEstimate:
     )
 
 
-@dataclass(frozen=True)
-class ChunkedCorpus(Corpus):
-    chunk_tokens: int
-
-    def in_chunks(self, ids: Sequence[int]) -> str:
-        """On one line. A character whose tokens straddle a boundary is shown after it."""
-        text, spelling = "", IncrementalDetokenizer(self.template.tokenizer)
-        for position, token in enumerate(ids[:_SHOWN_TOKENS]):
-            piece, spelling = spelling.add(token)
-            text += "│" * (position > 0 and position % self.chunk_tokens == 0) + piece
-        return text.replace("\n", "\\n") + "…" * (len(ids) > _SHOWN_TOKENS)
-
-
 def preview_data(config: Config) -> Corpus:
-    """The data as `train` would see it. `summary()` describes it, and `examples()` gives every example's tokens."""
+    """Reads, tokenizes and splits the data as `train` would."""
     source = find_model(config.job.model, config.model)
     corpus = prepare(
         config.job.data, load_tokenizer(source), config.data, seed=config.job.seed, context_tokens=source.context_tokens
@@ -70,7 +83,7 @@ def preview_data(config: Config) -> Corpus:
 
 
 def _shortages(estimate: PlanEstimate, config: Config, checkpoints: int) -> tuple[str, ...]:
-    """What `train` would refuse, besides memory. A plan for another machine is not held to what this one has."""
+    """Returns what `train` would lack besides memory. A plan for another machine is not held to what this one has."""
     shortages = []
     workers = estimate.profile.parallel_dims.local_size
     if workers > 1 and config.placement.gpu_memory is None:
@@ -84,7 +97,8 @@ def _shortages(estimate: PlanEstimate, config: Config, checkpoints: int) -> tupl
 def _estimate_without_data(
     config: Config, source: ModelSource, hardware: Hardware, parallel_dims: ParallelDims
 ) -> PlanEstimate:
-    structure, batch_tokens = probe_model(source), config.data.batch_tokens or _BATCH_TOKENS
+    structure = probe_model(source)
+    batch_tokens = config.data.batch_tokens or _BATCH_TOKENS
     seq_len = config.data.seq_len or min(_SEQ_LEN, source.context_tokens or _SEQ_LEN, batch_tokens)
     return make_estimate(
         config,

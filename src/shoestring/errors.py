@@ -14,8 +14,9 @@ class ShoestringError(Exception):
 
     @staticmethod
     def with_status(message: str, exit_status: int) -> "ShoestringError":
-        """The same failure as another process reported."""
-        error = (UserError if exit_status == UserError.exit_status else ShoestringError)(message)
+        """Returns an error that exits with this status, such as one that another process has reported."""
+        kind = UserError if exit_status == UserError.exit_status else ShoestringError
+        error = kind(message)
         error.exit_status = exit_status
         return error
 
@@ -27,9 +28,10 @@ class UserError(ShoestringError):
 
 
 def import_extra(module: str) -> ModuleType:
-    """An optional dependency. Each is a package with the name of its top module."""
+    """Imports an optional dependency, or says how to install it. Its package has the name of its top module."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package, python = module.partition(".")[0], shlex.quote(Path(sys.executable).as_posix())
+        package = module.partition(".")[0]
+        python = shlex.quote(Path(sys.executable).as_posix())
         raise UserError(f"This needs {package}. Install it with: {python} -m pip install {package}") from error

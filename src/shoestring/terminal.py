@@ -8,12 +8,12 @@ from typing import IO, Any, cast
 
 from rich.console import Console
 
-# Control characters but tab and newline, and the marks that reorder text.
+# This matches the control characters other than tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Stderr:
-    """sys.stderr as it is at each call. A terminal or a pipe that has closed must not keep a run from saving."""
+    """Writes to whatever sys.stderr is at each call, and ignores a closed one, so that a run can still save."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(getattr(sys.stderr, "rich_proxied_file", sys.stderr), name)
@@ -32,31 +32,31 @@ notes = Console(file=cast(IO[str], _Stderr()), markup=False, highlight=False, em
 
 
 def inert(text: str) -> str:
-    """The text with everything that could move the cursor or restyle a terminal spelled out."""
+    """Returns the text with everything that could move the cursor or restyle a terminal spelled out."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def note(text: str) -> None:
+    """Prints a remark to stderr."""
     notes.print(inert(text))
 
 
 def show(text: str, end: str = "\n") -> None:
+    """Prints a result to stdout."""
     print(inert(text), end=end, file=sys.stdout, flush=True)
 
 
 def show_table(rows: Sequence[Sequence[str]]) -> None:
-    """Names on the left, figures on the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    """Prints rows in columns. The first cell of a row is a name and is aligned left, and the others right."""
+    name_width, *figure_widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *figures in rows:
-        show(
-            name.ljust(widths[0])
-            + "".join(text.rjust(width + 3) for text, width in zip(figures, widths[1:], strict=True))
-        )
+        cells = [text.rjust(width) for text, width in zip(figures, figure_widths, strict=True)]
+        show("   ".join([name.ljust(name_width), *cells]))
 
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances it. It shows only on a terminal, and leaves no trace."""
+    """Yields a function that advances a progress bar. The bar shows only on a terminal, and leaves no trace."""
     from rich.progress import Progress
 
     with Progress(console=notes, transient=True, disable=not notes.is_terminal) as progress:
@@ -65,15 +65,20 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 def size(count_bytes: float) -> str:
-    return (
-        f"{count_bytes / 2**30:.1f} GiB"
-        if count_bytes >= 2**30
-        else f"{count_bytes / 2**20:.{0 if count_bytes >= 2**24 else 1}f} MiB"
-    )
+    """Formats a number of bytes in GiB or MiB."""
+    if count_bytes >= 2**30:
+        return f"{count_bytes / 2**30:.1f} GiB"
+    if count_bytes >= 16 * 2**20:
+        return f"{count_bytes / 2**20:.0f} MiB"
+    return f"{count_bytes / 2**20:.1f} MiB"
 
 
 def duration(seconds: float) -> str:
-    for unit, unit_seconds in (("days", 86400), ("h", 3600)):
-        if seconds >= 2 * unit_seconds:
-            return f"{seconds / unit_seconds:.1f} {unit}"
-    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
+    """Formats a time in the largest unit of which it has at least two."""
+    if seconds >= 2 * 86400:
+        return f"{seconds / 86400:.1f} days"
+    if seconds >= 2 * 3600:
+        return f"{seconds / 3600:.1f} h"
+    if seconds >= 2 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s"

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -40,3 +41,34 @@ def test_however_it_was_saved_the_settings_are_the_same(write, name):
 def test_a_bad_file_names_the_cause(write, content):
     with pytest.raises(UserError, match=REFUSED[content]):
         Config.load(write("c.yaml", content))
+
+
+RELEASED_RUN = "model: base\ncheckpoint: last\nsteps: 11\nepochs: {epochs}\nrecorded:\n  format: 1\n  steps: 11\n"
+
+
+def test_a_released_runs_epochs_are_counted_again_for_new_data(write, capsys):
+    file = write("config.yaml", RELEASED_RUN.format(epochs=1))
+    learning = Config.load(file).learning
+    assert (learning.steps, learning.epochs) == (None, 1)
+    assert Config.of_run(Path(file)).learning.steps == 11
+    edited = write("edited.yaml", RELEASED_RUN.format(epochs=1).replace("steps: 11", "steps: 50", 1))
+    assert Config.load(edited).learning.steps == 50
+    assert capsys.readouterr().err == ""
+
+
+def test_a_released_runs_steps_are_kept_with_a_note_if_it_has_no_epochs(write, capsys):
+    file = write("config.yaml", RELEASED_RUN.format(epochs="null"))
+    assert Config.load(file, epochs=3).learning.steps is None
+    assert capsys.readouterr().err == ""
+    assert Config.load(file).learning.steps == 11
+    assert "config.yaml:3: that run's length of 11 steps is kept" in capsys.readouterr().err
+
+
+def test_a_runs_checkpoint_choice_applies_only_to_its_own_base_model(write):
+    released = write("released.yaml", RELEASED_RUN.format(epochs=1))
+    assert Config.load(released).model.checkpoint == "auto"
+    assert Config.load(released, model="other", checkpoint="last").model.checkpoint == "last"
+    chosen = write("chosen.yaml", RELEASED_RUN.format(epochs=1).replace("last", "best"))
+    assert Config.load(chosen).model.checkpoint == "best"
+    assert Config.load(chosen, model="other").model.checkpoint == "auto"
+    assert Config.load(write("own.yaml", "checkpoint: best\n"), model="other").model.checkpoint == "best"

@@ -1,8 +1,10 @@
+import gc
 import io
 import re
 import sys
 import weakref
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -178,20 +180,44 @@ def test_models_that_do_not_fit_together_take_turns(taught, lesson, monkeypatch,
     assert [(reply, reply.base) for reply in in_turns] == [(reply, reply.base) for reply in together]
     assert "for its turn" in capsys.readouterr().err
 
+    each_alone = [shoestring.generate(taught, prompt, **settings) for prompt in ("Tea?", "More?")]
+    counted = mock.Mock(side_effect=alone)
+    monkeypatch.setattr(generation, "load_for_inference", counted)
+    gc.collect()
+    listed = shoestring.generate(taught, ["Tea?", "More?"], **settings)
+    assert [(reply, reply.base) for reply in listed] == [(reply, reply.base) for reply in each_alone]
+    assert counted.call_count == 2
+
+
+def test_a_list_of_prompts_loads_once_and_gives_the_reply_of_each_alone(llama, monkeypatch):
+    prompts = ["Tea?", "Coffee?", "Tea?"]
+    settings = {"max_tokens": 8, "temperature": 1, "seed": 3, "echo": False}
+    each_alone = [shoestring.generate(llama, prompt, **settings) for prompt in prompts]
+    load = mock.Mock(side_effect=generation.load_for_inference)
+    monkeypatch.setattr(generation, "load_for_inference", load)
+    assert shoestring.generate(llama, prompts, **settings) == each_alone
+    assert shoestring.generate(llama, [], **settings) == []
+    with pytest.raises(UserError, match=r"index 1 .* Shorten it"):
+        shoestring.generate(llama, ["Tea?", "long " * 2000], **settings)
+    with pytest.raises(UserError, match="not a dict"):
+        shoestring.generate(llama, {"role": "user", "content": "Tea?"}, **settings)
+    assert load.call_count == 1
+
 
 def test_streamed_text_keeps_spaces_and_split_characters():
     core = Tokenizer(models.BPE({"▁a": 0, "▁": 1, "<0xC3>": 2, "<0xA9>": 3}, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     core.decoder = decoders.Sequence(steps)
-    spelling, pieces = IncrementalDetokenizer(PreTrainedTokenizerFast(tokenizer_object=core), (0,)), []
+    detokenizer = IncrementalDetokenizer(PreTrainedTokenizerFast(tokenizer_object=core), (0,))
+    pieces = []
     for token in (0, 1, 2, 3, 2, 3, 1, 1, 0):
-        piece, spelling = spelling.add(token)
+        piece, detokenizer = detokenizer.add(token)
         pieces.append(piece)
     assert pieces == [" a", " ", "", "é", "", "é", " ", " ", " a"]
 
     # A model may write a stray byte, on which the DecodeStream of `tokenizers` raises an error.
     text = ""
     for token in (2, 3, 3, 0, 0):
-        piece, spelling = spelling.add(token)
+        piece, detokenizer = detokenizer.add(token)
         text += piece
     assert text.startswith("é\ufffd") and text.endswith(" a a")

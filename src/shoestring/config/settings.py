@@ -1,10 +1,7 @@
-"""Settings for what comes out of a model: reports, generated text and exports.
+"""Every setting, with its type, default and help, in the sections that `--help` shows.
 
-Settings for reading data and cutting it into steps.
-
-Every setting outside the data's, in the groups that `--help` shows.
-
-What every group of settings is built from.
+A field here is at once a flag, a key of a settings file and a Python keyword. After changing one, run
+`python docs/generate_settings.py`, which rewrites the settings page and keywords.py.
 """
 
 import re
@@ -24,6 +21,12 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+# Each pair is two ways to decide one thing, so only one of the two may be given.
+DATA_ALTERNATIVES = (("order", "weights"), ("eval_data", "holdout"), ("test_data", "test_holdout"))
+
+Precision = Literal["compact", "exact"]
+Compute = Literal["fp32", "bf16", "fp16", "fp8"]
+Schedule = Literal["constant", "linear", "cosine", "cosine-restarts", "polynomial"]
 
 
 class Section(BaseModel):
@@ -35,11 +38,12 @@ class Section(BaseModel):
 
 
 def setting(default: Any, description: str, **limits: Any) -> Any:
+    """Declares a setting. `description` is its help, and `limits` are pydantic's bounds, such as `ge`."""
     return Field(default, description=description, **limits)
 
 
 def default_text(field: FieldInfo) -> str:
-    """The default as it would be typed, or nothing where there is none."""
+    """Returns a setting's default as it would be typed, or an empty string where it has none."""
     match field.default:
         case None:
             return ""
@@ -72,17 +76,6 @@ def _to_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Bytes = Annotated[ByteSize, AfterValidator(_has_unit)]
-Seconds = Annotated[float, Field(gt=0), BeforeValidator(_to_seconds)]
-AS_LIST = BeforeValidator(_to_list)  # one value stands for a list of one
-Texts = Annotated[tuple[str, ...], AS_LIST]
-
-
-Precision = Literal["compact", "exact"]
-Compute = Literal["fp32", "bf16", "fp16", "fp8"]
-Schedule = Literal["constant", "linear", "cosine", "cosine-restarts", "polynomial"]
-
-
 def _known_device(name: object) -> object:
     kind = str(name).lower().partition(":")[0]
     if kind in ("tpu", "xla"):
@@ -92,6 +85,20 @@ def _known_device(name: object) -> object:
     if kind in ("cuda", "gpu") and name != "cuda":
         raise ValueError("give cuda, and choose among GPUs with the variable CUDA_VISIBLE_DEVICES")
     return name
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError("give an encoding such as utf-8, cp1252 or shift_jis") from None
+    return name
+
+
+Bytes = Annotated[ByteSize, AfterValidator(_has_unit)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(_to_seconds)]
+AS_LIST = BeforeValidator(_to_list)  # One value stands for a list of one.
+Texts = Annotated[tuple[str, ...], AS_LIST]
 
 
 class JobConfig(Section):
@@ -185,7 +192,7 @@ class FreezeConfig(Section):
 
     freeze: Literal["none", "static", "random", "blocks"] = setting(
         "none",
-        "Train a part at a time: random freezes large matrices by lot and draws again; "
+        "Train a part at a time: random freezes a random choice of large matrices and draws again; "
         "static draws once; blocks trains a few blocks.",
     )
     freeze_every: int = setting(100, "Under --freeze random or blocks, the steps between draws.", ge=1)
@@ -242,7 +249,12 @@ class ParallelConfig(Section):
         None,
         "The network interface between machines, such as eth0. By default the one that leads to the first machine.",
     )
-    max_restarts: int = setting(3, "How many times to restart from the last checkpoint when a worker dies.", ge=0)
+    max_restarts: int = setting(
+        3,
+        "How many times to restart from the last checkpoint when a worker dies. "
+        "Under torchrun, its own option of this name decides.",
+        ge=0,
+    )
 
 
 class MemoryConfig(Section):
@@ -255,14 +267,16 @@ class MemoryConfig(Section):
     host_memory: Bytes | None = setting(None, "RAM budget, such as 28GiB. By default what is free.")
     offload: Literal["auto", "none", "host", "disk"] = setting(
         "auto",
-        "Where to park state off the device. auto parks only what does not fit, in RAM and then on disk; "
-        "host and disk park all that they can.",
+        "Where to offload weights and optimizer state. auto offloads only what does not fit, to RAM and then to disk; "
+        "host and disk offload all that they can.",
     )
     disk_folder: str | None = setting(
-        None, "The folder for state that is parked on disk; a fast SSD is best. By default beside the run."
+        None, "The folder for state that is offloaded to disk; a fast SSD is best. By default beside the run."
     )
     recompute: Literal["auto", "on", "off"] = setting(
-        "auto", "Recompute activations in backward to save memory. auto does so for only as many blocks as it must."
+        "auto",
+        "Activation checkpointing: recompute activations in backward to save memory. "
+        "auto does so for only as many blocks as it must.",
     )
     micro_batch: int | None = setting(None, "Rows computed at once. By default the planner picks.", ge=1)
     compile: Literal["auto", "on", "off"] = setting(
@@ -291,6 +305,11 @@ class CheckpointConfig(Section):
 class ResumeConfig(Section):
     """Resuming"""
 
+    if_exists: Literal["refuse", "resume", "new"] = setting(
+        "refuse",
+        "What to do if --out already holds a run: resume continues it, or gives its result if it is finished; "
+        "new trains in a numbered folder beside it. No choice deletes a run.",
+    )
     accept_data_change: bool = setting(
         False, "Go on from the saved weights and optimizer state although the data now gives other tokens."
     )
@@ -302,18 +321,6 @@ class EvalConfig(Section):
     stride: int | None = setting(
         None, "Tokens between the starts of windows of text. By default they don't overlap.", ge=1
     )
-
-
-def _numbers(value: object) -> list[object]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except LookupError:
-        raise ValueError("give an encoding such as utf-8, cp1252 or shift_jis") from None
-    return name
 
 
 class DataConfig(Section):
@@ -329,7 +336,7 @@ class DataConfig(Section):
     eval_data: Texts = setting((), "Evaluate on these sources instead of holding data out.")
     test_holdout: float = setting(0.0, "Share held out to be scored once, at the end.", ge=0, lt=1)
     test_data: Texts = setting((), "Sources to score once, at the end.")
-    weights: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_numbers)] = setting(
+    weights: Annotated[tuple[PositiveFloat, ...], AS_LIST] = setting(
         (), "One number a source: its share of the rows. By default every example is used once an epoch."
     )
     max_examples: int | None = setting(None, "Use only the first so many examples of each source.", ge=1)
@@ -353,7 +360,7 @@ class DataConfig(Section):
     def _consistent(self) -> Self:
         if (self.holdout or 0) + self.test_holdout >= 1:
             raise ValueError("--holdout and --test-holdout together leave nothing to train on.")
-        for first, second in (("order", "weights"), ("eval_data", "holdout"), ("test_data", "test_holdout")):
+        for first, second in DATA_ALTERNATIVES:
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"Give --{first} or --{second}, not both.".replace("_", "-"))
         return self

@@ -235,6 +235,10 @@ def with_changes(saved: Config, settings: Mapping[str, Any]) -> Config:
     given = {
         name: value for name, value in settings.items() if value is not None and (name, value) not in _SETTLED_ONCE
     }
+    if settings.get("if_exists") == "resume":
+        # A repeated `train` gives every setting, so one that it leaves out, such as a time limit, is lifted.
+        learned = saved.flat(*LEARNING_SECTIONS)
+        given |= {name: value for name, value in settings.items() if name not in learned}
     if "epochs" in given:
         given.setdefault("steps", None)
     return portable(saved.replace(**given))
