@@ -260,7 +260,7 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
     freeze_schedule = shoestring.plan(
         **{name: settings[name] for name in (*named, *CHOICES["freezing"][draw.freezing])}
     )
-    frozen = [freeze_schedule.profile.freeze_schedule.frozen_at(step) for step in range(STEPS)]
+    frozen = [freeze_schedule.workload.freeze_schedule.frozen_at(step) for step in range(STEPS)]
     assert any(frozen) == (draw.freezing != "thawed")
     start, always = dict(oracle.load(base).named_parameters()), frozenset.intersection(*frozen)
     assert all(torch.equal(weight, start[name]) for name, weight in tuned.named_parameters() if name in always)

@@ -110,17 +110,18 @@ def test_more_memory_never_stops_a_run_from_fitting(configs):
     estimate, rng = shoestring.plan(configs / "gpt-j-6b", gpu_memory="23GiB"), random.Random(0)
     outcomes = set()
     for _ in range(25):
-        profile = replace(estimate.profile, rows=rng.choice([1, 3, 8, 32]), precision=rng.choice(["compact", "exact"]))
+        batch = replace(estimate.workload.batch, rows=rng.choice([1, 3, 8, 32]))
+        workload = replace(estimate.workload, batch=batch, precision=rng.choice(["compact", "exact"]))
         machine = replace(
             estimate.hardware, gpu_budget_bytes=rng.randint(4, 48) * GIB, host_budget_bytes=rng.randint(8, 96) * GIB
         )
-        plan = make_plan(profile, machine, MemoryConfig(), "bf16")
-        outcomes.add(fitting := fits(profile, plan, machine))
+        plan = make_plan(workload, machine, MemoryConfig(), "bf16")
+        outcomes.add(fitting := fits(workload, plan, machine))
         if fitting:
-            assert memory(profile, plan).gpu_bytes <= machine.gpu_budget_bytes
-            assert plan.micro_rows <= profile.rows
+            assert memory(workload, plan).gpu_bytes <= machine.gpu_budget_bytes
+            assert plan.micro_rows <= batch.rows
             larger = replace(machine, gpu_budget_bytes=machine.gpu_budget_bytes + 4 * GIB)
-            assert fits(profile, make_plan(profile, larger, MemoryConfig(), "bf16"), larger)
+            assert fits(workload, make_plan(workload, larger, MemoryConfig(), "bf16"), larger)
     assert outcomes == {True, False}
 
 
@@ -194,13 +195,15 @@ def test_peak_memory_is_known_where_the_kernel_does_not_list_it(monkeypatch):
 
 def test_a_model_just_under_a_billion_parameters_is_named_plainly(configs):
     estimate = shoestring.plan(configs / "8b", gpu_memory="23GiB")
-    assert "1.00B parameters" in replace(estimate, profile=replace(estimate.profile, parameters=999_885_952)).lines()[0]
+    workload = replace(estimate.workload, model=replace(estimate.profile, parameters=999_885_952))
+    assert "1.00B parameters" in replace(estimate, workload=workload).lines()[0]
 
 
 def test_blocks_that_cannot_be_compiled_do_not_count_towards_repaying_the_compiler(configs):
     estimate = shoestring.plan(configs / "8b", gpu_memory="23GiB", batch_tokens=2**19, steps=2)
     assert estimate.plan.compiles_blocks
-    plan = make_plan(replace(estimate.profile, routed=True), estimate.hardware, estimate.placement, "bf16")
+    workload = replace(estimate.workload, model=replace(estimate.profile, routed=True))
+    plan = make_plan(workload, estimate.hardware, estimate.placement, "bf16")
     assert not plan.compiles_blocks and not plan.compiles_update
 
 

@@ -66,7 +66,7 @@ class Capabilities:
     has_compiler: bool = False  # Everything that `torch.compile` needs is installed.
     compiles_bf16: bool = True  # On an older GPU, torch runs a graph uncompiled if it reads or writes bf16.
     has_flex_attention: bool = False
-    has_flash_attention: bool = False  # This is the only fused SDPA kernel that takes grouped heads.
+    has_flash_attention: bool = False
     shared_memory_bytes: int = 0  # One kernel may use this much. Zero leaves the size of tiles to torch.
     is_server_gpu: bool = False  # It is of the H100's generation or a later one.
 
@@ -113,6 +113,7 @@ class Backend(ABC):
     fuses_block_activations: bool  # A compiled block saves no more for backward than its shapes call for.
     attends_by_document: bool  # Packed rows are fastest when attention takes one document at a time.
     has_fused_attention_dropout: bool  # SDPA with dropout does not keep a score for every pair of tokens.
+    needs_flash_for_grouped_heads: bool  # No other fused SDPA kernel takes fewer key heads than query heads.
     has_fp8_kernels: bool  # Without them, fp8 products can only be emulated.
     update_slice_values: int  # The plain update takes this many values at once, which bounds its temporaries.
     compiled_update_slice_values: float  # The compiled update takes this many.
@@ -172,6 +173,7 @@ class CpuBackend(Backend):
     fuses_block_activations = False
     attends_by_document = True
     has_fused_attention_dropout = False
+    needs_flash_for_grouped_heads = False
     has_fp8_kernels = False
     update_slice_values = 2**17
     compiled_update_slice_values = 250_000  # In fp32 this is just under a MiB, which stays in the cache and the heap.
@@ -218,6 +220,7 @@ class CudaBackend(Backend):
     fuses_block_activations = True
     attends_by_document = False
     has_fused_attention_dropout = True
+    needs_flash_for_grouped_heads = True
     has_fp8_kernels = True
     update_slice_values = 2**22
     compiled_update_slice_values = math.inf  # The graph makes no temporaries.

@@ -14,11 +14,12 @@ from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer
 from shoestring.models.chunked import ChunkedConfig
 from shoestring.planner.hardware import Hardware, detect
 from shoestring.planner.plan import ParallelDims, gpu_shortage, local_workers
+from shoestring.planner.profile import BatchShape, ModelProfile
 from shoestring.planner.report import PlanEstimate
 from shoestring.run_dir import RunFolder
 from shoestring.terminal import note
 from shoestring.training.checks import disk_shortage, further_checkpoints, most_checkpoints, run_folder_bytes
-from shoestring.training.setup import make_estimate, set_up
+from shoestring.training.setup import make_estimate, make_optim_spec, set_up
 
 # A plan that is given no data assumes these values for what the data would decide.
 _SEQ_LEN = 2048
@@ -60,7 +61,7 @@ def plan_run(config: Config) -> PlanEstimate:
         setup = set_up(config, source, hardware, parallel_dims)
         note("\n".join(setup.corpus.summary()))
         estimate = setup.estimate
-        checkpoints = further_checkpoints(setup, estimate.profile.steps)
+        checkpoints = further_checkpoints(setup, estimate.workload.steps)
     else:
         estimate = _estimate_without_data(config, source, hardware, parallel_dims)
         checkpoints = most_checkpoints(config.saving, evaluates=config.data.holdout != 0)
@@ -85,7 +86,7 @@ def preview_data(config: Config) -> Corpus:
 def _shortages(estimate: PlanEstimate, config: Config, checkpoints: int) -> tuple[str, ...]:
     """Returns what `train` would lack besides memory. A plan for another machine is not held to what this one has."""
     shortages = []
-    workers = estimate.profile.parallel_dims.local_size
+    workers = estimate.workload.parallel_dims.local_size
     if workers > 1 and config.placement.gpu_memory is None:
         shortages.append(gpu_shortage(config, workers))
     if estimate.hardware.present or config.job.out:
@@ -100,14 +101,8 @@ def _estimate_without_data(
     structure = probe_model(source)
     batch_tokens = config.data.batch_tokens or _BATCH_TOKENS
     seq_len = config.data.seq_len or min(_SEQ_LEN, source.context_tokens or _SEQ_LEN, batch_tokens)
-    return make_estimate(
-        config,
-        source,
-        structure,
-        hardware,
-        parallel_dims,
-        rows=max(1, batch_tokens // seq_len),
-        seq_len=seq_len,
-        packed=structure.supports_packing and config.data.pack,
-        steps=config.learning.steps or _STEPS,
-    )
+    packed = structure.supports_packing and config.data.pack
+    batch = BatchShape(max(1, batch_tokens // seq_len), seq_len, packed)
+    profile = ModelProfile.of(source, structure)
+    steps = config.learning.steps or _STEPS
+    return make_estimate(config, profile, batch, hardware, parallel_dims, make_optim_spec(config, profile), steps)

@@ -20,6 +20,7 @@ from shoestring.modeling.probe import probe_model
 from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer
 from shoestring.planner.hardware import Hardware, detect
 from shoestring.planner.plan import ParallelDims
+from shoestring.planner.profile import BatchShape, ModelProfile
 from shoestring.run_dir import TRAINING_FILE, RunFolder
 from shoestring.terminal import note
 from shoestring.training.evaluate import Evaluation, evaluate
@@ -48,10 +49,8 @@ def score_model(config: Config) -> Evaluation:
     rows_per_pass = max(1, _TOKENS_PER_PASS[hardware.device] // seq_len)
     rows = min(rows_per_pass, max(len(dataset) for dataset in sources.values()))
     config = _with_unrounded_weights(config, source, hardware)
-    structure = probe_model(source)
-    estimate = make_estimate(
-        config, source, structure, hardware, ParallelDims(), vocabulary=vocabulary, rows=rows, seq_len=seq_len
-    )
+    profile = ModelProfile.of(source, probe_model(source), vocabulary)
+    estimate = make_estimate(config, profile, BatchShape(rows, seq_len), hardware, ParallelDims())
     estimate.check_fits()
 
     engine, _ = load_engine(source, estimate, config, vocabulary, ProcessGroups())

@@ -6,19 +6,19 @@ from runs import PLAIN, assert_same, column, train
 from tiny import save_tiny_model
 
 import shoestring
-from shoestring.planner.memory import PROCESS_BYTES
+from shoestring.planner.hardware import COSTS
 from shoestring.run_dir import RunFolder
 
 
 def test_a_state_larger_than_the_budget_trains_within_it(chats, tmp_path):
     model = save_tiny_model(tmp_path / "model", hidden_size=512, intermediate_size=1536, num_hidden_layers=34)
     room, settings = 500 * 2**20, {"micro_batch": 4, "device": "cpu", "compile": "off", "steps": 2}
-    budget = PROCESS_BYTES["cpu"] + room
+    budget = COSTS["cpu"].process_bytes + room
     job = PLAIN | settings | {"model": str(model), "data": str(chats), "out": "run", "host_memory": budget}
     script = f"import shoestring; shoestring.train(**{job})"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     run, estimate = tmp_path / "run", shoestring.plan(model, chats, **PLAIN | settings)
-    assert estimate.profile.checkpoint_bytes > 2 * room and max(column(run, "host_bytes")) < budget
+    assert estimate.workload.checkpoint_bytes > 2 * room and max(column(run, "host_bytes")) < budget
     assert RunFolder(run).recorded()["plan"]["states_on_disk"]
     assert_same(run, train(model, chats, tmp_path / "resident", offload="none", **settings))
 

@@ -39,7 +39,7 @@ def gptj(tmp_path_factory):
 )
 def test_an_oracle_given_the_same_draws_matches(wide, chats, tmp_path, freezing, offload):
     settings = freezing | {"freeze_every": 2, "weight_decay": 0.1}
-    freeze_schedule = shoestring.plan(wide, **settings).profile.freeze_schedule
+    freeze_schedule = shoestring.plan(wide, **settings).workload.freeze_schedule
     draws = [freeze_schedule.frozen_at(step) for step in range(6)]
     run = train(wide, chats, tmp_path / "run", epochs=2, offload=offload, eps=1e-4, **settings)
     expected = oracle.train(
@@ -63,7 +63,7 @@ def test_a_resume_keeps_the_draws_and_weights_that_never_train_have_no_state(wid
 
 
 def test_random_freezes_two_thirds_of_gpt_j(gptj):
-    freeze_schedule = shoestring.plan(gptj, freeze="random", freeze_every=1).profile.freeze_schedule
+    freeze_schedule = shoestring.plan(gptj, freeze="random", freeze_every=1).workload.freeze_schedule
     draws = [freeze_schedule.summary_at(step) for step in range(300)]
     shares = [draw["frozen_parameters"] / (draw["frozen_parameters"] + draw["active_parameters"]) for draw in draws]
     assert sum(shares) / len(shares) == pytest.approx(0.67, abs=0.005)
@@ -71,7 +71,7 @@ def test_random_freezes_two_thirds_of_gpt_j(gptj):
 
 
 def test_a_chunked_models_embeddings_and_projection_always_train(wide):
-    freeze_schedule = shoestring.plan(wide, guide=wide, freeze="blocks", freeze_every=1).profile.freeze_schedule
+    freeze_schedule = shoestring.plan(wide, guide=wide, freeze="blocks", freeze_every=1).workload.freeze_schedule
     frozen = frozenset().union(*map(freeze_schedule.frozen_at, range(10)))
     assert frozen and all(".layers." in name for name in frozen)
 
@@ -80,10 +80,10 @@ def test_the_plan_counts_what_freezing_saves(gptj):
     full, static, blocks = (
         shoestring.plan(gptj, gpu_memory="23GiB", freeze=kind, compile="off") for kind in ("none", "static", "blocks")
     )
-    assert static.profile.checkpoint_bytes - static.profile.weight_bytes < 0.4 * (
-        full.profile.checkpoint_bytes - full.profile.weight_bytes
+    assert static.workload.checkpoint_bytes - static.workload.weight_bytes < 0.4 * (
+        full.workload.checkpoint_bytes - full.workload.weight_bytes
     )
-    full, static, blocks = (step_seconds(each.profile, each.plan, DESKTOP_GPU) for each in (full, static, blocks))
+    full, static, blocks = (step_seconds(each.workload, each.plan, DESKTOP_GPU) for each in (full, static, blocks))
     assert blocks < full / 1.2 and static < full / 1.1
 
 

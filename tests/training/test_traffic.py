@@ -62,9 +62,9 @@ def test_the_plan_prices_the_bytes_that_cross(tmp_path, monkeypatch, tied, setti
     estimate = shoestring.plan(model, full_rows, **PLAIN | settings)
 
     # On a machine that computes at once and moves one byte a second, a step's seconds are its bytes.
-    priced_bytes = timing.step_seconds(estimate.profile, estimate.plan, Speed(math.inf, math.inf, 1.0))
+    priced_bytes = timing.step_seconds(estimate.workload, estimate.plan, Speed(math.inf, math.inf, 1.0))
     assert priced_bytes == pytest.approx(moved["load"] + moved["save"], rel=0.05)
-    assert timing.bus_traffic(estimate.profile, estimate.plan).out_bytes == pytest.approx(moved["save"], rel=0.01)
-    assert timing.disk_traffic(estimate.profile, estimate.plan).total_bytes == pytest.approx(
+    assert timing.bus_traffic(estimate.workload, estimate.plan).out_bytes == pytest.approx(moved["save"], rel=0.01)
+    assert timing.disk_traffic(estimate.workload, estimate.plan).total_bytes == pytest.approx(
         moved[DiskBuffer], rel=0.05
     )

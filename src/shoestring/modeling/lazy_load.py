@@ -226,13 +226,13 @@ def _is_of_a_separate_part(blank: PreTrainedModel, name: str) -> bool:
     for step in steps:
         children = dict(module.named_children())
         if step.isdigit():
-            return len(children) <= int(step) < len(children) + _prediction_blocks(blank)
+            return len(children) <= int(step) < len(children) + prediction_blocks(blank)
         if step not in children:
             return bool(children)
         module = children[step]
     return False
 
 
-def _prediction_blocks(blank: PreTrainedModel) -> int:
+def prediction_blocks(blank: PreTrainedModel) -> int:
     text = blank.config.get_text_config()
     return max(getattr(text, key, None) or 0 for key in _PREDICTION_BLOCK_KEYS)

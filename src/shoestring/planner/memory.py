@@ -1,197 +1,31 @@
-"""What a plan costs in memory.
+"""What a plan costs in GPU memory, RAM and disk.
 
-The device memory that a step takes beyond what is resident. This mirrors what the engine holds at each stage.
+Weights and optimizer state take what their shapes say, wherever the plan puts them. The rest is working memory, whose
+peak `ActivationMemory` finds by adding up what the engine holds at each moment of a step that could be the worst.
 """
 
 import math
 from collections import Counter
 from dataclasses import dataclass
 
-import torch
-
 from shoestring.planner.hardware import COSTS
-from shoestring.planner.plan import DISK_STAGING_BYTES, DTYPES, STORED_DTYPES, UPDATE_SLICE_VALUES, Plan
-from shoestring.planner.profile import ModelProfile
-
-_BACKWARD_GROWTH = 0.3  # of what a block has saved: the gradients of its activations, held beside them
-_ALLOCATOR_SLACK = 1.1
-_UPDATE_TEMPORARIES = 16
-_CUBLAS_BYTES = 64 * 2**20
-
-
-class ActivationMemory:
-    def __init__(self, profile: ModelProfile, plan: Plan) -> None:
-        self._work, self._plan = profile, plan
-        self._native = (plan.precision, plan.compute) == ("compact", "bf16")
-        self._autocasts = plan.compute != "fp32" and not self._native
-        self._weight_size, self._value_size = 2 if self._native else 4, DTYPES[plan.compute].itemsize
-        self._micro_tokens = plan.micro_rows * plan.seq_len
-        self._micro_input = self._micro_tokens * profile.width * self._weight_size
-        self.group_input = (
-            self._micro_input * min(profile.rows, plan.micro_rows * plan.microbatches_per_group) // plan.micro_rows
-        )
-        self._masks = plan.microbatches_per_group * self._micro_tokens * plan.seq_len * self._mask_size()
-        # The memory of such blocks follows from their shapes. That of any others was measured on a narrow copy.
-        self._is_fused = (
-            plan.compiles_blocks and plan.device == "cuda" and self._native and not profile.structure.bridge
-        )
-        self._is_fused &= profile.heads > 0
-        # A hybrid's blocks differ. The mean counts for all that are kept, and the largest for the one that is running.
-        kinds = Counter(zip(profile.block_widths, profile.block_scans, strict=True))
-        saved = {kind: self._saved_by_a_block(*kind) for kind in kinds}
-        self._saved_mean = sum(saved[kind] * count for kind, count in kinds.items()) / kinds.total()
-        self._saved = max(saved.values())
-        # Bytes a parameter of the working copy: widened, or gathered from the shards for this stage and the next.
-        widened = plan.precision == "compact" and plan.compute != "bf16"
-        self._copy_size = self._weight_size * (3 if plan.sharded else widened)
-        shards = plan.replicas if plan.sharded else 1
-        self._weights = [count // shards for count in profile.offloaded_weight_bytes(plan.offloaded_weights)]
-        self._states = [
-            count // shards + 4 * unit.trained * plan.offloads_gradients
-            for count, unit in zip(profile.offloaded_state_bytes(plan.offloaded_states), profile.units, strict=True)
-        ]
-        self._tied = profile.head_parameters - profile.units[-1].parameters
-        self._tied_table = self._tied * STORED_DTYPES[plan.precision].itemsize * bool(self._weights[0])
-        self._accumulates = profile.rows > plan.micro_rows
-        self._holds_gradients = (
-            profile.rows > plan.micro_rows * plan.microbatches_per_group
-            or (profile.rule is not None and profile.rule.clip_by == "model" and not plan.offloads_gradients)
-            or not plan.layerwise
-            or profile.parallel_dims.stages > 1
-        )
-
-    def peak_bytes(self) -> int:
-        """At the worst moment of a step: the head, some block's backward, or the embedding's update."""
-        if self._work.rule is None:
-            return int(_ALLOCATOR_SLACK * self._evaluating())
-        blocks = map(self._at_block, range(1, len(self._work.units) - 1))
-        return int(_ALLOCATOR_SLACK * (max(self._at_head(), self._at_entry(), *blocks) + self._throughout()))
-
-    def _evaluating(self) -> float:
-        parameters = [unit.parameters for unit in self._work.units]
-        block = self._saved + 2 * max(parameters) * self._copy_size
-        whole = sum(parameters) * self._copy_size * (not self._plan.layerwise)
-        return (
-            max(self._logits() + self._head_weights(), block)
-            + sum(sorted(self._weights)[-3:])
-            + 3 * self.group_input
-            + self._masks
-            + whole
-        )
-
-    def _at_head(self) -> float:
-        profile, chunked = self._work, self._accumulates or self._plan.head_tokens < self._micro_tokens
-        window = sum(self._weights[-2:]) + self._states[-1]
-        fresh, summed = self._gradients(profile.head_parameters, chunked)
-        # The logits are gone when the weight's gradient is made, and the first two of those meet to be summed.
-        passing = max(self._logits(), self._logits() / 2 + fresh, 2 * fresh * chunked)
-        return self._tape(profile.blocks) + self._head_weights() + passing + summed + 3 * self._micro_input + window
-
-    def _at_block(self, depth: int) -> float:
-        unit = self._work.units[depth]
-        fresh, summed = self._gradients(unit.trained, self._accumulates)
-        rebuilt = self._saved * (depth <= self._plan.recomputed_blocks)
-        if self._is_fused:  # the activations are freed as the weights' gradients are made
-            inner = self._micro_tokens * self._work.compiled_widths[1] * self._value_size
-            passing = max(rebuilt + inner * (1 if rebuilt else 0.4), fresh * (1 + self._accumulates) + inner / 3)
-        else:
-            passing = rebuilt + _BACKWARD_GROWTH * self._saved + fresh
-        gradients = summed + 4 * self._tied * (not self._holds_gradients)
-        window = sum(self._weights[depth - 1 : depth + 2]) + sum(self._states[depth - (depth == 1) : depth + 2])
-        window += unit.parameters * self._copy_size + self._tied_table * (depth == self._work.blocks)
-        return self._tape(depth) + passing + gradients + window
-
-    def _at_entry(self) -> float:
-        unit = self._work.units[0]
-        gradient = 4 * unit.trained * ((not self._holds_gradients) + (self._plan.replicas > 1))
-        window = sum(self._weights[:2]) + sum(self._states[:2]) + unit.parameters * min(self._copy_size, 4)
-        return self._tape(0) + gradient + 3 * self._micro_input + window
-
-    def _throughout(self) -> float:
-        profile, plan = self._work, self._plan
-        held = 4 * sum(unit.trained for unit in profile.units) * profile.active_share * self._holds_gradients
-        borrows = plan.stage_starts != (0,) and not profile.units[0].parameters
-        whole_size = (self._weight_size * self._accumulates + min(self._copy_size, 4)) * (not plan.layerwise)
-        return (
-            held
-            + self._tied * 2 * (self._weight_size + 4) * borrows
-            + sum(unit.parameters for unit in profile.units) * whole_size
-            + UPDATE_SLICE_VALUES[plan.device] * 4 * _UPDATE_TEMPORARIES * (not self._is_fused)
-            + _CUBLAS_BYTES * (plan.device == "cuda")
-        )
-
-    def _tape(self, depth: int) -> float:
-        """What the blocks up to `depth` hold for their backward, with the hidden states that are passing."""
-        plan = self._plan
-        # This block's input and the next one's are here even if they are parked.
-        inputs = max(min(2, depth), depth - plan.offloaded_inputs) + (1 if self._is_fused else 2)
-        kept = (
-            max(0, depth - plan.recomputed_blocks)
-            * plan.microbatches_per_group
-            * (self._saved_mean - self._micro_input)
-        )
-        return self._work.groups_in_flight * (kept + inputs * self.group_input + self._masks)
-
-    def _logits(self) -> int:
-        """With their gradient."""
-        count = min(self._plan.head_tokens, self._micro_tokens) * self._work.vocabulary
-        copies = count * self._value_size * (2 + 2 * self._work.caps_logits)
-        if self._plan.compiles_update:
-            return copies
-        return copies + 4 * count if self._plan.device == "cpu" else 12 * count  # a CPU widens them in slices
-
-    def _head_weights(self) -> int:
-        copy_size = 2 * self._autocasts + min(self._copy_size, self._weight_size)
-        return self._work.head_parameters * copy_size + self._tied_table
-
-    def _gradients(self, parameters: int, accumulates: bool) -> tuple[int, int]:
-        """One micro-batch's, with its copies for other replicas, and their sum in fp32."""
-        fresh = parameters * self._weight_size * (1 + 2 * (self._plan.replicas > 1))
-        return fresh, 4 * parameters * (accumulates and not self._holds_gradients)
-
-    def _mask_size(self) -> int:
-        if self._plan.attention == "flex":
-            return 0
-        return self._value_size if self._work.builds_scores else self._work.packed
-
-    def _saved_by_a_block(self, widths: float, scans: int) -> float:
-        """For one micro-batch's backward."""
-        profile, plan, size = self._work, self._plan, self._value_size
-        half, fp32 = profile.structure.saved_bytes_half, profile.structure.saved_bytes_fp32
-        per_token = widths * (half if self._native else (2 * half + fp32) / 3 if self._autocasts else fp32)
-        per_token = profile.compiled_widths[0] * size if self._is_fused else per_token
-        if (profile.builds_scores and plan.attention == "own") or (profile.drops_attention and plan.device == "cpu"):
-            per_token += plan.seq_len * profile.heads * (4 + size * (1 + 2 * profile.drops_attention))
-        if profile.packed and plan.attention == "own":  # a mask for each pair of tokens
-            per_token += plan.seq_len * size
-        if plan.repeats_kv:  # Keys and values are kept once for each query head.
-            per_token += 2 * profile.width * size
-        if plan.attention == "documents":  # short ones are attended in fp32
-            per_token += 2 * profile.width * (4 - size)
-        cast_weights = 2 * profile.block_parameters_per_token / profile.blocks * self._autocasts
-        return self._micro_tokens * per_token + scans * self._saved_by_a_scan() + cast_weights
-
-    def _saved_by_a_scan(self) -> float:
-        structure, plan = self._work.structure, self._plan
-        if not structure.scan_chunk_tokens:
-            return 0
-        padded_tokens = math.ceil(plan.seq_len / structure.scan_chunk_tokens) * structure.scan_chunk_tokens
-        per_token = structure.scan_bytes_half if self._native else structure.scan_bytes_fp32
-        return plan.micro_rows * padded_tokens * per_token
-
+from shoestring.planner.plan import DISK_STAGING_BYTES, DTYPES, FP32_BYTES, Plan
+from shoestring.planner.profile import Workload
 
 _MIB = 2**20
-# Python, torch and the tokenizer. A CUDA build of torch loads its libraries even for a run on the CPU.
-PROCESS_BYTES = {"cpu": (900 if torch.version.cuda else 550) * _MIB, "cuda": 1800 * _MIB}
+CHECKPOINT_FILE_BYTES = 128 * _MIB  # A file is larger only if one tensor is.
 _COMPILER_BYTES = 250 * _MIB
-_CPU_KERNEL_BYTES = 300 * _MIB  # what oneDNN generates for matrix products
-_HOLES = 1.1  # between the blocks of a heap that is kept
-CHECKPOINT_FILE_BYTES = 128 * _MIB  # or one larger tensor
+_ALLOCATOR_SLACK = 1.1
+_HEAP_HOLES = 1.1  # A heap that is kept has holes between its blocks.
+_BACKWARD_GROWTH = 0.3  # The gradients of a plain block's activations take this share of what it has saved.
+_UPDATE_TEMPORARIES = 16  # The plain update makes so many fp32 tensors of a slice's size.
+_WINDOW_LAYERS = 3  # The prefetch window holds the previous layer, the current one and the next.
+_HIDDEN_STATES_IN_USE = 3  # A layer's input and its output or gradient exist beside one rearranged copy.
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """Peak bytes by what they hold."""
+    """The peak bytes in each tier, by what they hold."""
 
     gpu: dict[str, int]
     host: dict[str, int]
@@ -210,66 +44,361 @@ class MemoryEstimate:
         return sum(self.disk.values())
 
 
-def memory(profile: ModelProfile, plan: Plan) -> MemoryEstimate:
-    """The fullest GPU, and the RAM of all the workers on a machine."""
-    each = [_worker_memory(share, plan) for share in profile.shares]
-    local = [each[index % len(each)] for index in range(profile.parallel_dims.local_size)]
-    if len(local) < len(each):  # this machine may get any part of the pipeline
-        local = [max(each, key=lambda worker: worker.host_bytes + worker.disk_bytes)] * len(local)
-    host = sum((Counter(worker.host) for worker in local), Counter[str]())
-    disk = sum((Counter(worker.disk) for worker in local), Counter[str]())
-    stored_size = STORED_DTYPES[plan.precision].itemsize
-    largest_file = max(
-        min(CHECKPOINT_FILE_BYTES, profile.weight_bytes), *(unit.largest_tensor * stored_size for unit in profile.units)
-    )
-    saving = (1 + bool(disk) + (plan.device == "cuda")) * largest_file * (profile.rule is not None)
-    # Workers load one after another, and before any state is made.
-    not_yet_held = sum(count for name, count in local[-1].host.items() if name != "program")
-    host["loading and saving"] = max(
-        saving - host["working memory"], profile.loaded_at_once * stored_size + largest_file - not_yet_held
-    )
-    return MemoryEstimate(max(each, key=lambda worker: worker.gpu_bytes).gpu, dict(+host), dict(disk))
+def memory(workload: Workload, plan: Plan) -> MemoryEstimate:
+    """Returns the memory of the fullest GPU, and the RAM and disk of all the workers on one machine."""
+    stages = [_worker_memory(stage, plan) for stage in workload.per_stage]
+    local_size = workload.parallel_dims.local_size
+    if local_size < len(stages):  # This machine may get any part of the pipeline.
+        local_workers = [max(stages, key=lambda stage: stage.host_bytes + stage.disk_bytes)] * local_size
+    else:
+        local_workers = [stages[rank % len(stages)] for rank in range(local_size)]
+
+    host = Counter[str]()
+    disk = Counter[str]()
+    for worker in local_workers:
+        host.update(worker.host)
+        disk.update(worker.disk)
+
+    largest_tensor_bytes = max(group.largest_tensor for group in workload.param_groups) * workload.stored_value_bytes
+    file_bytes = max(min(CHECKPOINT_FILE_BYTES, workload.weight_bytes), largest_tensor_bytes)
+    # Saving comes between steps, so it can use the RAM that a step works in.
+    saving_bytes = _files_held_while_saving(workload, plan, bool(disk)) * file_bytes - host["working memory"]
+    # Workers load one after another, and before any state is made. So the last to load can use what it will hold later.
+    not_yet_held_bytes = local_workers[-1].host_bytes - local_workers[-1].host["program"]
+    loading_bytes = workload.model.loaded_at_once * workload.stored_value_bytes + file_bytes - not_yet_held_bytes
+    host["loading and saving"] = max(saving_bytes, loading_bytes)
+
+    fullest = max(stages, key=lambda stage: stage.gpu_bytes)
+    return MemoryEstimate(fullest.gpu, _positive(host), dict(disk))
 
 
-def reusable_bytes(profile: ModelProfile, plan: Plan, host_budget_bytes: int) -> int:
-    """What a worker on a CPU may keep of the memory that its steps free: about what the plan allows it to grow by.
+def reusable_bytes(workload: Workload, plan: Plan, host_budget_bytes: int) -> int:
+    """Returns what a worker on a CPU may keep of the memory that its steps free: about what the plan lets it grow by.
 
-    Nothing unless the budget has half of that to spare, since holes in what is kept can take a step past the plan.
+    It is nothing unless the budget has half of that to spare, since holes in the heap can take a step past the plan.
     """
-    needed = memory(profile, plan)
-    growth = needed.host.get("working memory", 0) // profile.parallel_dims.local_size
-    growth += _CPU_KERNEL_BYTES + _COMPILER_BYTES * plan.uses_compiler
-    has_room = needed.host_bytes + growth * profile.parallel_dims.local_size // 2 <= host_budget_bytes
-    return int(_HOLES * growth) if plan.device == "cpu" and not plan.uses_disk and has_room else 0
+    if plan.backend.has_own_memory or plan.uses_disk:
+        return 0
+    needed = memory(workload, plan)
+    workers = workload.parallel_dims.local_size
+    growth_bytes = needed.host.get("working memory", 0) // workers
+    growth_bytes += COSTS[plan.device].kernel_cache_bytes
+    if plan.uses_compiler:
+        growth_bytes += _COMPILER_BYTES
+    if needed.host_bytes + growth_bytes * workers // 2 > host_budget_bytes:
+        return 0
+    return int(_HEAP_HOLES * growth_bytes)
 
 
-def _worker_memory(profile: ModelProfile, plan: Plan) -> MemoryEstimate:
-    stored_size, shards = STORED_DTYPES[plan.precision].itemsize, plan.replicas if plan.sharded else 1
-    step = ActivationMemory(profile, plan)
+class ActivationMemory:
+    """The device memory that one worker's step takes beyond its resident weights and optimizer state.
 
-    def moved(weights: int, states: int, inputs: int) -> Counter[str]:
+    Layers are numbered as in the engine: 0 is the embedding, 1 is the first block, and the head is last. Every method
+    returns bytes.
+    """
+
+    def __init__(self, stage: Workload, plan: Plan) -> None:
+        model = stage.model
+        self._stage = stage
+        self._model = model
+        self._plan = plan
+
+        # These are the bytes of one value. Weights, their gradients and hidden states share the working type.
+        self._working_size = plan.working_dtype(plan.stored_dtype).itemsize
+        self._compute_size = DTYPES[plan.compute].itemsize
+        self._is_all_bf16 = self._working_size < FP32_BYTES
+        # A weight needs a working copy if it is stored as a shard, or in a narrower type.
+        needs_copy = plan.sharded or self._working_size > stage.stored_value_bytes
+        self._copy_size = self._working_size if needs_copy else 0
+        # Shards are gathered for the whole prefetch window. A weight is widened only for the layer that is running.
+        self._window_copy_size = _WINDOW_LAYERS * self._copy_size if plan.sharded else self._copy_size
+
+        self._microbatch_tokens = plan.micro_rows * plan.seq_len
+        self._microbatch_input = self._microbatch_tokens * model.width * self._working_size
+        self.group_input = min(stage.batch.rows, plan.group_rows) * plan.seq_len * model.width * self._working_size
+        self._has_several_microbatches = stage.batch.rows > plan.micro_rows
+
+        # Optimizer in backward frees each gradient at once. In these cases all of them exist together instead.
+        has_several_groups = stage.batch.rows > plan.group_rows
+        waits_for_norm = stage.clips_by_model and not plan.offloads_gradients
+        is_pipelined = stage.parallel_dims.stages > 1
+        self._holds_all_gradients = has_several_groups or waits_for_norm or is_pipelined or not plan.layerwise
+
+        # What a fused transformer block saves follows from its shapes. Any other was measured on a tiny model.
+        is_transformer = model.heads > 0 and not model.structure.bridge
+        compiler_fuses = plan.compiles_blocks and plan.backend.fuses_block_activations
+        self._is_fused = compiler_fuses and self._is_all_bf16 and is_transformer
+
+        # A hybrid's blocks differ. The mean counts for all that are kept, and the largest for the one that is running.
+        block_kinds = Counter(zip(model.block_widths, model.block_scans, strict=True))
+        saved = {kind: self._saved_by_block(*kind) for kind in block_kinds}
+        self._mean_saved = sum(saved[kind] * count for kind, count in block_kinds.items()) / block_kinds.total()
+        self._largest_saved = max(saved.values())
+
+        # For each layer, this is what comes to the device for its compute, and what comes for its update.
+        self._fetched_weights = [size // plan.shards for size in stage.offloaded_weight_bytes(plan.offloaded_weights)]
+        self._fetched_states = [size // plan.shards for size in stage.offloaded_state_bytes(plan.offloaded_states)]
+        if plan.offloads_gradients:
+            for layer, group in enumerate(stage.param_groups):
+                self._fetched_states[layer] += FP32_BYTES * group.trained
+        # A tied head fetches the embedding's table again, if that is offloaded.
+        self._fetched_tied_table = model.tied_parameters * stage.stored_value_bytes if self._fetched_weights[0] else 0
+
+    def peak_bytes(self) -> int:
+        """The worst moment of a training step is the head, some block's backward, or the embedding's update."""
+        if not self._stage.trains:
+            return int(_ALLOCATOR_SLACK * self._while_evaluating())
+        block_layers = range(1, len(self._stage.param_groups) - 1)
+        worst_moment = max(self._at_head(), self._at_embedding(), *map(self._at_block, block_layers))
+        return int(_ALLOCATOR_SLACK * (worst_moment + self._throughout()))
+
+    def _while_evaluating(self) -> float:
+        largest_group = max(group.parameters for group in self._stage.param_groups)
+        at_block = self._largest_saved + 2 * largest_group * self._window_copy_size
+        at_head = self._logits() + self._head_weights()
+        fetched_weights = sum(sorted(self._fetched_weights)[-_WINDOW_LAYERS:])
+        hidden_states = _HIDDEN_STATES_IN_USE * self.group_input
+        whole_model_copy = 0 if self._plan.layerwise else self._stage.used_parameters * self._window_copy_size
+        return max(at_head, at_block) + fetched_weights + hidden_states + self._masks() + whole_model_copy
+
+    def _at_head(self) -> float:
+        parameters = self._model.head_parameters
+        has_several_chunks = self._has_several_microbatches or self._plan.head_tokens < self._microbatch_tokens
+        new_gradient = self._new_gradient(parameters)
+
+        # Three moments follow one another. The logits exist with their gradient. Then that gradient makes the weight's.
+        # Then, if there are several chunks, the first two gradients of the weight meet to be summed.
+        at_loss = self._logits()
+        at_weight_gradient = self._logits() / 2 + new_gradient
+        at_first_sum = 2 * new_gradient if has_several_chunks else 0
+        temporaries = max(at_loss, at_weight_gradient, at_first_sum)
+
+        saved = self._saved_activations(self._model.blocks)
+        gradient_sum = self._gradient_sum(parameters) if has_several_chunks else 0
+        hidden_states = _HIDDEN_STATES_IN_USE * self._microbatch_input
+        fetched = sum(self._fetched_weights[-2:]) + self._fetched_states[-1]
+        return saved + self._head_weights() + temporaries + gradient_sum + hidden_states + fetched
+
+    def _at_block(self, layer: int) -> float:
+        group = self._stage.param_groups[layer]
+        temporaries = self._block_temporaries(layer)
+        gradient_sum = self._gradient_sum(group.trained) if self._has_several_microbatches else 0
+        # The head's part of a tied table's gradient waits for the embedding's part.
+        tied_gradient = self._gradient_sum(self._model.tied_parameters)
+
+        fetched_weights = sum(self._fetched_weights[layer - 1 : layer + 2])
+        if layer == self._model.blocks:  # The head was the previous layer.
+            fetched_weights += self._fetched_tied_table
+        # The previous layer's state is still being written back. Only the embedding's is fetched ahead.
+        fetched_states = self._fetched_states[layer] + self._fetched_states[layer + 1]
+        if layer == 1:
+            fetched_states += self._fetched_states[0]
+        working_copies = group.parameters * self._window_copy_size
+
+        gradients = gradient_sum + tied_gradient
+        window = fetched_weights + fetched_states + working_copies
+        return self._saved_activations(layer) + temporaries + gradients + window
+
+    def _block_temporaries(self, layer: int) -> float:
+        """What one micro-batch's backward through the block makes and frees again."""
+        new_gradient = self._new_gradient(self._stage.param_groups[layer].trained)
+        is_recomputed = layer <= self._plan.recomputed_blocks
+        recomputed = self._largest_saved if is_recomputed else 0
+        if not self._is_fused:
+            activation_gradients = _BACKWARD_GROWTH * self._largest_saved
+            return recomputed + activation_gradients + new_gradient
+
+        # A compiled block frees its activations as it makes the weights' gradients, so the peak is at one of its ends.
+        widest_activation = self._microbatch_tokens * self._model.compiled_inner_width * self._compute_size
+        at_start = recomputed + widest_activation if recomputed else 0.4 * widest_activation
+        previous_gradient = new_gradient if self._has_several_microbatches else 0
+        at_end = new_gradient + previous_gradient + widest_activation / 3
+        return max(at_start, at_end)
+
+    def _at_embedding(self) -> float:
+        group = self._stage.param_groups[0]
+        gradient_sum = self._gradient_sum(group.trained)
+        reduction_buffer = FP32_BYTES * group.trained if self._plan.replicas > 1 else 0
+        hidden_states = _HIDDEN_STATES_IN_USE * self._microbatch_input
+        fetched = sum(self._fetched_weights[:2]) + sum(self._fetched_states[:2])
+        working_copy = group.parameters * min(self._window_copy_size, FP32_BYTES)
+        return self._saved_activations(0) + gradient_sum + reduction_buffer + hidden_states + fetched + working_copy
+
+    def _throughout(self) -> float:
+        """What is held at every moment of a training step."""
+        stage, plan = self._stage, self._plan
+        all_gradients = 0.0
+        if self._holds_all_gradients:
+            all_gradients = FP32_BYTES * stage.trained_parameters * stage.active_share
+
+        # A pipeline's last stage has its own copy of a tied table and its gradient, and a message for each.
+        tied_copy = 0
+        if stage.parallel_dims.stages > 1 and not stage.param_groups[0].parameters:
+            tied_copy = 2 * self._model.tied_parameters * (self._working_size + FP32_BYTES)
+
+        # A model that cannot be split makes all its working copies, and all of a micro-batch's gradients, at once.
+        whole_model = 0
+        if not plan.layerwise:
+            new_gradient_size = self._working_size if self._has_several_microbatches else 0
+            whole_model = stage.used_parameters * (new_gradient_size + min(self._window_copy_size, FP32_BYTES))
+
+        update_temporaries = 0
+        if not self._is_fused:
+            update_temporaries = _UPDATE_TEMPORARIES * plan.backend.update_slice_values * FP32_BYTES
+        return all_gradients + tied_copy + whole_model + update_temporaries + COSTS[plan.device].workspace_bytes
+
+    def _saved_activations(self, blocks: int) -> float:
+        """What the first `blocks` blocks hold for their backward, with the hidden states that pass between them."""
+        plan = self._plan
+        # The current block's input and the next one's are on the device even if inputs are offloaded.
+        saved_inputs = max(min(2, blocks), blocks - plan.offloaded_inputs)
+        passing_states = 1 if self._is_fused else 2
+        hidden_states = (saved_inputs + passing_states) * self.group_input
+
+        # Under activation checkpointing a block keeps only its input, which is counted above.
+        kept_blocks = max(0, blocks - plan.recomputed_blocks)
+        inside_blocks = kept_blocks * plan.microbatches_per_group * (self._mean_saved - self._microbatch_input)
+        return self._stage.groups_in_flight * (inside_blocks + hidden_states + self._masks())
+
+    def _masks(self) -> int:
+        """The attention masks of a micro-batch group, which all its blocks share."""
+        plan = self._plan
+        if plan.attention == "flex":
+            return 0
+        token_pairs = plan.microbatches_per_group * self._microbatch_tokens * plan.seq_len
+        if self._model.builds_scores:  # The mask is added to the scores, so it has their type.
+            return token_pairs * self._compute_size
+        return token_pairs if self._stage.batch.packed else 0
+
+    def _logits(self) -> int:
+        """One chunk's logits, with their gradient and the temporaries of the loss."""
+        plan = self._plan
+        count = min(plan.head_tokens, self._microbatch_tokens) * self._model.vocabulary
+        copies = 4 if self._model.caps_logits else 2  # Capping keeps one more copy, and makes one more gradient.
+        in_compute_type = copies * count * self._compute_size
+        if plan.compiles_update:
+            return in_compute_type
+        one_fp32_copy = count * FP32_BYTES
+        if plan.backend.widens_in_kernel:  # The log-probabilities and two gradients are whole and in fp32.
+            return 3 * one_fp32_copy
+        return in_compute_type + one_fp32_copy  # The loss takes slices, and keeps only their log-probabilities.
+
+    def _head_weights(self) -> int:
+        autocast_size = self._compute_size if self._plan.autocasts else 0
+        return self._model.head_parameters * (autocast_size + self._copy_size) + self._fetched_tied_table
+
+    def _new_gradient(self, parameters: int) -> int:
+        """One micro-batch's gradient. Reducing it among replicas takes a copy to send and one to receive."""
+        copies = 3 if self._plan.replicas > 1 else 1
+        return copies * parameters * self._working_size
+
+    def _gradient_sum(self, parameters: int) -> int:
+        """A sum of gradients in fp32, unless `_throughout` has counted it."""
+        return 0 if self._holds_all_gradients else FP32_BYTES * parameters
+
+    def _saved_by_block(self, matrix_widths: float, scans: int) -> float:
+        """What a block saves for one micro-batch's backward."""
+        model, plan = self._model, self._plan
+        if self._is_fused:
+            per_token: float = model.compiled_saved_width * self._compute_size
+        else:
+            per_token = matrix_widths * self._saved_per_matrix_value()
+        per_token += self._saved_by_attention_per_token()
+
+        autocast_weights = 0.0
+        if plan.autocasts:
+            autocast_weights = self._compute_size * model.block_parameters_per_token / model.blocks
+        return self._microbatch_tokens * per_token + scans * self._saved_by_scan() + autocast_weights
+
+    def _saved_per_matrix_value(self) -> float:
+        structure = self._model.structure
+        if self._is_all_bf16:
+            return structure.saved_bytes_half
+        if self._plan.autocasts:  # About a third of what is saved, such as the norms' inputs, stays in fp32.
+            return (2 * structure.saved_bytes_half + structure.saved_bytes_fp32) / 3
+        return structure.saved_bytes_fp32
+
+    def _saved_by_attention_per_token(self) -> int:
+        """What attention saves beyond what a fused kernel would."""
+        model, plan = self._model, self._plan
+        is_default = plan.attention == "own"
+        total = 0
+
+        dropout_builds_scores = model.drops_attention and not plan.backend.has_fused_attention_dropout
+        if (model.builds_scores and is_default) or dropout_builds_scores:
+            # The softmax is kept in fp32 and in the compute type. Dropout adds its mask and its result.
+            compute_copies = 3 if model.drops_attention else 1
+            total += plan.seq_len * model.heads * (FP32_BYTES + compute_copies * self._compute_size)
+        if self._stage.batch.packed and is_default:  # SDPA turns the mask into the compute type, and keeps that.
+            total += plan.seq_len * self._compute_size
+        if plan.repeats_kv:  # Keys and values are kept once for each query head.
+            total += 2 * model.width * self._compute_size
+        if plan.attention == "documents":  # Short documents are attended in fp32.
+            total += 2 * model.width * (FP32_BYTES - self._compute_size)
+        return total
+
+    def _saved_by_scan(self) -> float:
+        """What a scan layer, such as Mamba's, saves for one micro-batch. It pads each row to whole chunks."""
+        structure, plan = self._model.structure, self._plan
+        if not structure.scan_chunk_tokens:
+            return 0
+        padded_tokens = math.ceil(plan.seq_len / structure.scan_chunk_tokens) * structure.scan_chunk_tokens
+        per_token = structure.scan_bytes_half if self._is_all_bf16 else structure.scan_bytes_fp32
+        return plan.micro_rows * padded_tokens * per_token
+
+
+def _worker_memory(stage: Workload, plan: Plan) -> MemoryEstimate:
+    costs = COSTS[plan.device]
+    activations = ActivationMemory(stage, plan)
+
+    def bytes_of(weights: int, states: int, inputs: int) -> Counter[str]:
+        """Takes counts of the kind that a plan has."""
         return Counter(
             {
-                "weights": sum(profile.offloaded_weight_bytes(weights)) // shards,
-                "optimizer state": sum(profile.offloaded_state_bytes(states)) // shards,
-                "block inputs": min(inputs, profile.blocks) * step.group_input * profile.groups_in_flight,
+                "weights": sum(stage.offloaded_weight_bytes(weights)) // plan.shards,
+                "optimizer state": sum(stage.offloaded_state_bytes(states)) // plan.shards,
+                "block inputs": min(inputs, stage.model.blocks) * activations.group_input * stage.groups_in_flight,
             }
         )
 
-    parked = moved(plan.offloaded_weights, plan.offloaded_states, plan.offloaded_inputs)
-    disk = moved(plan.weights_on_disk, plan.states_on_disk, plan.inputs_on_disk)
-    resident = moved(len(profile.units), len(profile.units), 0) - parked
-    resident["working memory"] = step.peak_bytes()
-    parked += {
-        "weights": profile.idle_parameters * stored_size,
-        "gradients": 4 * sum(unit.trained for unit in profile.units) // shards * plan.offloads_gradients,
-        "replica sync": profile.exchange_bytes,
-        "program": PROCESS_BYTES[plan.device] + _COMPILER_BYTES * plan.uses_compiler,
-    }
-    if plan.device == "cpu":
-        parked["program"] += _CPU_KERNEL_BYTES * (plan.compute == "bf16")
-        return MemoryEstimate({}, dict(resident + parked - disk), dict(+disk))
-    parked["program"] += DISK_STAGING_BYTES * any(disk.values())
-    return MemoryEstimate(
-        dict(resident + Counter(CUDA=COSTS[plan.device].context_bytes)), dict(parked - disk), dict(+disk)
-    )
+    all_groups = len(stage.param_groups)
+    everything = bytes_of(all_groups, all_groups, 0)  # Inputs that stay on the device are part of its working memory.
+    offloaded = bytes_of(plan.offloaded_weights, plan.offloaded_states, plan.offloaded_inputs)
+    on_disk = bytes_of(plan.weights_on_disk, plan.states_on_disk, plan.inputs_on_disk)
+
+    on_device = everything - offloaded
+    on_device["working memory"] = activations.peak_bytes()
+
+    off_device = offloaded.copy()
+    off_device["weights"] += stage.model.idle_parameters * stage.stored_value_bytes
+    if plan.offloads_gradients:
+        off_device["gradients"] = FP32_BYTES * stage.trained_parameters // plan.shards
+    off_device["replica sync"] = stage.exchange_bytes
+    off_device["program"] = costs.process_bytes
+    if plan.uses_compiler:
+        off_device["program"] += _COMPILER_BYTES
+    if plan.compute == "bf16":
+        off_device["program"] += costs.kernel_cache_bytes
+
+    if not plan.backend.has_own_memory:
+        return MemoryEstimate({}, _positive(on_device + off_device - on_disk), _positive(on_disk))
+    on_device["CUDA"] = costs.context_bytes
+    if on_disk.total():
+        off_device["program"] += DISK_STAGING_BYTES
+    return MemoryEstimate(_positive(on_device), _positive(off_device - on_disk), _positive(on_disk))
+
+
+def _files_held_while_saving(workload: Workload, plan: Plan, reads_disk: bool) -> int:
+    """A checkpoint is written a file at a time. Tensors that are not in RAM take as much again on their way there."""
+    if not workload.trains:
+        return 0
+    files = 1
+    if reads_disk:
+        files += 1
+    if plan.backend.has_own_memory:
+        files += 1
+    return files
+
+
+def _positive(parts: Counter[str]) -> dict[str, int]:
+    return {name: size for name, size in parts.items() if size > 0}

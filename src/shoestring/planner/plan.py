@@ -1,7 +1,4 @@
-"""How workers divide a run, and the layouts that are refused.
-
-What will happen, as plain data. The engine obeys it and decides nothing.
-"""
+"""The plan as plain data, which the engine obeys, and the ways in which workers may divide a run."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -11,14 +8,16 @@ import torch
 
 from shoestring.config import Config
 from shoestring.config.settings import Compute, Precision
-from shoestring.device import Backend, Device, backend_for, has_nccl
+from shoestring.device import Backend, Device, backend_for, gpu_count, has_nccl
 from shoestring.errors import UserError
 from shoestring.modeling.attention import Attention
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 STORED_DTYPES = {"exact": torch.float32, "compact": torch.bfloat16}
+FP32_BYTES = 4
 DISK_STAGING_BYTES = 64 * 2**20
 UPDATE_SLICE_VALUES = {"cpu": 2**17, "cuda": 2**22}
+_GROUPS_TO_FILL_A_STAGE = 4  # With so many micro-batch groups for each stage, a pipeline is seldom idle.
 
 # A run's config.yaml and `plan --json` have these names for the plan's fields.
 _SAVED_NAMES = {
@@ -33,33 +32,37 @@ _SAVED_NAMES = {
 
 @dataclass(frozen=True)
 class Plan:
-    """Counts of blocks are from each worker's first one on. Weights and states count in units' worth: see `select_offloaded`."""
+    """Every choice that changes a run's speed and memory. Only the number formats change what it learns.
+
+    Counts of blocks and of their inputs start at each worker's first block. Counts of weights and optimizer states are
+    in parameter groups of the mean size, and `select_offloaded` turns them into tensors.
+    """
 
     device: Device
     precision: Precision
     compute: Compute
-    layerwise: bool  # false for a model that must run whole
+    layerwise: bool  # This is false for a model that must run whole.
     seq_len: int
     micro_rows: int
-    microbatches_per_group: int  # they pass through each layer together
-    head_tokens: int  # most positions whose logits exist at once
+    microbatches_per_group: int  # So many pass through each layer before the next layer starts.
+    head_tokens: int  # The logits of at most so many positions exist at once.
     replicas: int = 1
-    sharded: bool = False  # each replica stores only its share of every weight and its state
-    stage_starts: tuple[int, ...] = (0,)  # the first layer of each pipeline stage: 0 is the embedding
-    recomputed_blocks: int = 0
+    sharded: bool = False  # Each replica stores only its shard of every weight and its state.
+    stage_starts: tuple[int, ...] = (0,)  # Each pipeline stage starts at this layer, where 0 is the embedding.
+    recomputed_blocks: int = 0  # These run under activation checkpointing.
     offloaded_inputs: int = 0
     offloaded_states: int = 0
     offloaded_weights: int = 0
-    states_on_disk: int = 0  # of those that are parked
+    states_on_disk: int = 0  # These three are among those that are offloaded, and the rest of those are in RAM.
     inputs_on_disk: int = 0
     weights_on_disk: int = 0
     offloads_gradients: bool = False
     attention: Attention = "own"
-    flex_tile: int = 0  # queries and keys that flex attention takes at once; 0 leaves that to torch
-    repeats_kv: bool = False  # grouped keys and values are copied for each query head before SDPA
-    fp8: bool = False  # the blocks' matrix products; `compute` is then bf16, for the rest
-    compiles_blocks: bool = False  # all of them, whichever of their weights are frozen
-    compiles_update: bool = False  # and the loss
+    flex_tile: int = 0  # Flex attention takes so many queries and keys at once. Zero leaves that to torch.
+    repeats_kv: bool = False  # Grouped keys and values are copied for each query head before SDPA.
+    fp8: bool = False  # The blocks' matrix products are in fp8, and `compute` is bf16 for the rest.
+    compiles_blocks: bool = False  # This holds for every block, whichever of its weights are frozen.
+    compiles_update: bool = False  # The loss is then compiled too.
 
     def as_saved(self) -> dict[str, Any]:
         """Returns the plan as a run folder records it."""
@@ -72,13 +75,22 @@ class Plan:
         fields["stage_starts"] = tuple(fields["stage_starts"])
         return cls(**fields)
 
+    def for_rows_of(self, tokens: int) -> "Plan":
+        """Returns the plan for narrower rows, more of which fit in a micro-batch."""
+        return replace(self, seq_len=tokens, micro_rows=self.micro_rows * (self.seq_len // tokens))
+
     def working_dtype(self, stored: torch.dtype) -> torch.dtype:
-        """The type in which the model sees a weight. Only bf16 compute can take bf16 weights as they are."""
+        """Returns the type in which the model sees a weight. Only bf16 compute can take bf16 weights as they are."""
         return stored if self.compute == "bf16" else torch.float32
 
-    def for_rows_of(self, tokens: int) -> "Plan":
-        """More of narrower rows fit in a micro-batch."""
-        return replace(self, seq_len=tokens, micro_rows=self.micro_rows * (self.seq_len // tokens))
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return STORED_DTYPES[self.precision]
+
+    @property
+    def asked_compute(self) -> Compute:
+        """The value of `--compute` that gives this plan."""
+        return "fp8" if self.fp8 else self.compute
 
     @property
     def backend(self) -> Backend:
@@ -103,34 +115,21 @@ class Plan:
         return bool(self.states_on_disk or self.inputs_on_disk or self.weights_on_disk)
 
     @property
-    def asked_compute(self) -> Compute:
-        return "fp8" if self.fp8 else self.compute
+    def shards(self) -> int:
+        """Each weight and its state are cut into so many parts."""
+        return self.replicas if self.sharded else 1
+
+    @property
+    def group_rows(self) -> int:
+        """A full micro-batch group has so many rows."""
+        return self.micro_rows * self.microbatches_per_group
 
     @property
     def rows_at_once(self) -> int:
-        """Enough to keep every worker busy."""
+        """So many rows keep every worker busy."""
         stages = len(self.stage_starts)
-        return self.micro_rows * self.microbatches_per_group * self.replicas * (4 * stages if stages > 1 else 1)
-
-
-def select_offloaded(units: Sequence[Mapping[str, int]], count: int) -> set[str]:
-    """The tensors that make up `count` units' worth, given each one's size.
-
-    Every unit gives its largest first, so that the bus has as much to do at one stage as at the next. The embedding's
-    come last, since no compute hides their trip at the two ends of a step.
-    """
-    ranked = sorted(
-        (depth == 0, rank, depth, name)
-        for depth, unit in enumerate(units)
-        for rank, name in enumerate(sorted(unit, key=unit.__getitem__, reverse=True))
-    )
-    lacking = count * sum(sum(unit.values()) for unit in units) / max(1, sum(map(bool, units)))
-    chosen = set()
-    for *_, depth, name in ranked:
-        if lacking > 0:
-            chosen.add(name)
-            lacking -= units[depth][name]
-    return chosen
+        groups = _GROUPS_TO_FILL_A_STAGE * stages if stages > 1 else 1
+        return self.group_rows * groups * self.replicas
 
 
 @dataclass(frozen=True)
@@ -138,37 +137,67 @@ class ParallelDims:
     replicas: int = 1
     stages: int = 1
     sharded: bool = False
-    local_size: int = 1  # workers that share this machine's RAM
+    local_size: int = 1  # So many workers share this machine's RAM.
 
     @classmethod
     def of(cls, config: Config, size: int, local_size: int) -> Self:
+        """Divides `size` workers into replicas of a pipeline, as the settings ask."""
         stages = config.workers.pipeline_stages
         if size % stages:
             raise UserError(f"{size} workers cannot form pipelines of {stages}. Change --workers or --pipeline-stages.")
-        if (config.syncing.sync_bits or 1) in range(9, 32):
+        if config.syncing.sync_bits is not None and 8 < config.syncing.sync_bits < 32:
             raise UserError("--sync-bits must be 1 to 8, or 32.")
         sharded = config.workers.shard and size > 1 and stages == 1 and config.syncing.sync == "exact"
         return cls(size // stages, stages, sharded, local_size)
 
-    def check_pipeline(self, blocks: int, splits: bool, has_router_loss: bool) -> None:
-        reasons = {
-            "this model cannot be split into blocks": not splits,
-            f"this model has only {blocks} blocks": self.stages > blocks,
-            "the router loss needs every block's routers at once (--router-loss 0 turns it off)": has_router_loss,
-        }
-        for reason, holds in reasons.items():
-            if holds and self.stages > 1:
-                raise UserError(
-                    f"--pipeline-stages {self.stages} is not possible: {reason}. Sharding works without it."
-                )
+    @property
+    def world_size(self) -> int:
+        return self.replicas * self.stages
+
+    def check_pipeline(self, blocks: int, layerwise: bool, has_router_loss: bool) -> None:
+        if self.stages == 1:
+            return
+        if not layerwise:
+            reason = "this model cannot be split into blocks"
+        elif self.stages > blocks:
+            reason = f"this model has only {blocks} blocks"
+        elif has_router_loss:
+            reason = "the router loss needs every block's routers at once (--router-loss 0 turns it off)"
+        else:
+            return
+        raise UserError(f"--pipeline-stages {self.stages} is not possible: {reason}. Sharding works without it.")
+
+
+def select_offloaded(param_groups: Sequence[Mapping[str, int]], count: int) -> set[str]:
+    """Returns the names of tensors that together are as large as `count` parameter groups of the mean size.
+
+    Each group maps its tensors' names to their sizes. Every group gives its largest first, so that the bus has as much
+    to do at one layer as at the next. The embedding's come last, since no compute hides their trips.
+    """
+    candidates = []
+    for layer, group in enumerate(param_groups):
+        is_embedding = layer == 0
+        largest_first = sorted(group, key=group.__getitem__, reverse=True)
+        candidates += [(is_embedding, place, layer, name) for place, name in enumerate(largest_first)]
+
+    total_size = sum(sum(group.values()) for group in param_groups)
+    filled_groups = sum(1 for group in param_groups if group)
+    lacking_size = count * total_size / max(1, filled_groups)
+    chosen = set()
+    for _, _, layer, name in sorted(candidates):
+        if lacking_size <= 0:
+            break
+        chosen.add(name)
+        lacking_size -= param_groups[layer][name]
+    return chosen
 
 
 def visible_gpus(config: Config) -> int:
-    return torch.cuda.device_count() if config.placement.device != "cpu" else 0
+    return 0 if config.placement.device == "cpu" else gpu_count()
 
 
 def local_workers(config: Config) -> int:
-    """By default there is one for each GPU, if the GPUs can work together."""
+    """Returns the number of workers on this machine. By default each GPU has one, if the GPUs can work together."""
     if config.workers.workers:
         return config.workers.workers
     gpus = visible_gpus(config)

@@ -27,9 +27,9 @@ _TRAINING_TO_SAVING = 10
 
 def eval_every(setup: RunContext) -> int:
     """By default up to five evaluations, or more for a loss target, in about a tenth of the training time at most."""
-    saving, profile = setup.config.saving, setup.estimate.profile
-    affordable = 3 * sum(map(len, setup.held_out.values())) // profile.rows + 1
-    default = affordable if saving.stop_at_loss else max(affordable, -(-profile.steps // 5), _FEWEST_STEPS_APART)
+    saving, workload = setup.config.saving, setup.estimate.workload
+    affordable = 3 * sum(map(len, setup.held_out.values())) // workload.batch.rows + 1
+    default = affordable if saving.stop_at_loss else max(affordable, -(-workload.steps // 5), _FEWEST_STEPS_APART)
     return saving.eval_every or default
 
 
@@ -48,14 +48,14 @@ _DESCRIPTION_BYTES = 64 * 2**20  # the tokenizer's files and the configs
 
 def run_folder_bytes(estimate: PlanEstimate, config: Config, checkpoints: int, is_main: bool = True) -> int:
     """The most that the folder holds. Only the machine that leads writes whole checkpoints and the result."""
-    profile = estimate.profile
+    workload = estimate.workload
     needed_bytes = 0
     if is_main:
-        needed_bytes += checkpoints * (profile.checkpoint_bytes + _DESCRIPTION_BYTES)
-        needed_bytes += profile.weight_bytes + _DESCRIPTION_BYTES
-    if profile.parallel_dims.replicas > 1 and config.syncing.sync != "exact":  # each worker also keeps its own state
-        own_bytes = (profile.checkpoint_bytes + profile.exchange_bytes) // profile.parallel_dims.stages
-        needed_bytes += checkpoints * profile.parallel_dims.local_size * own_bytes
+        needed_bytes += checkpoints * (workload.checkpoint_bytes + _DESCRIPTION_BYTES)
+        needed_bytes += workload.result_bytes + _DESCRIPTION_BYTES
+    if workload.parallel_dims.replicas > 1 and config.syncing.sync != "exact":  # each worker also keeps its own state
+        own_bytes = (workload.checkpoint_bytes + workload.exchange_bytes) // workload.parallel_dims.stages
+        needed_bytes += checkpoints * workload.parallel_dims.local_size * own_bytes
     return needed_bytes
 
 
@@ -72,7 +72,7 @@ def disk_shortage(
         return None
     return (
         f"The run folder needs {size(needed_bytes)} of disk in {nearest}, with the result and "
-        f"{checkpoints} checkpoints of {size(estimate.profile.checkpoint_bytes)}, but {size(free_bytes)} is free. "
+        f"{checkpoints} checkpoints of {size(estimate.workload.checkpoint_bytes)}, but {size(free_bytes)} is free. "
         "Make room, lower --keep, or put --out on a larger disk."
     )
 
@@ -118,7 +118,7 @@ def check_workers_agree(setup: RunContext, comm: ProcessGroups) -> None:
 def check_can_finish(setup: RunContext, comm: ProcessGroups, folder: RunFolder, steps_done: int) -> None:
     if setup.config.saving.stop_at_loss and not setup.held_out:
         raise UserError("--stop-at-loss needs held-out data, and this run has none. Set --holdout or --eval-data.")
-    learning, remaining = setup.config.learning, range(steps_done, setup.estimate.profile.steps)
+    learning, remaining = setup.config.learning, range(steps_done, setup.estimate.workload.steps)
     if learning.lr and remaining and not any(learning_rate(learning, step) for step in remaining):
         raise UserError("Every step left has a learning rate of 0. Check --steps, --warmup and --schedule-steps.")
     setup.estimate.check_fits()

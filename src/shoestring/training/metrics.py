@@ -101,13 +101,14 @@ class MetricsLogger:
             self._reporter.log(line)
 
     def log_step(self, result: StepResult, scaler: LossScaler) -> None:
-        profile = self._context.estimate.profile
-        if profile.freeze_schedule.is_new_at(result.step - 1):
-            self.log(result.step, **profile.freeze_schedule.summary_at(result.step - 1))
+        freeze_schedule = self._context.optim_spec.freeze_schedule
+        if freeze_schedule.is_new_at(result.step - 1):
+            self.log(result.step, **freeze_schedule.summary_at(result.step - 1))
         line = asdict(result)
         del line["metrics"], line["eval_loss"]
         line["gpu_bytes"], line["host_bytes"] = peak_bytes(self._engine.plan.device)
-        line["flops"] = profile.training_flops(result.tokens, result.scored_tokens) / result.seconds
+        flops = self._context.estimate.workload.training_flops(result.tokens, result.scored_tokens)
+        line["flops"] = flops / result.seconds
         if len(self._engine.comm.world) == 1:
             del line["sent_bytes"]
         if scaler.dynamic:

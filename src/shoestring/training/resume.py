@@ -270,9 +270,9 @@ def reuse_saved_plan(estimate: PlanEstimate, saved_plan: dict[str, Any], saved_p
         return estimate
     placement, budgets = estimate.placement, {"gpu_memory", "host_memory"}
     same_wishes = placement.model_dump(exclude=budgets) == saved_placement.model_dump(exclude=budgets)
-    can_run = plan in kernel_options(estimate.profile, plan, estimate.hardware)
+    can_run = plan in kernel_options(estimate.workload, plan, estimate.hardware)
     if same_wishes and can_run and replace(estimate, plan=plan).fits:
         return replace(estimate, plan=plan)
     same_rows = placement.model_copy(update={"micro_batch": placement.micro_batch or plan.micro_rows})
-    similar = replace(estimate, plan=make_plan(estimate.profile, estimate.hardware, same_rows, plan.asked_compute))
+    similar = replace(estimate, plan=make_plan(estimate.workload, estimate.hardware, same_rows, plan.asked_compute))
     return similar if similar.fits else estimate

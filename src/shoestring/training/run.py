@@ -246,7 +246,7 @@ def _run_with_retry(
     A new run's folder is made, and locked into `lock_into`, only once the weights have loaded, so that a mistake
     leaves nothing behind.
     """
-    comm = comm.build_groups(context.estimate.profile.parallel_dims.stages)
+    comm = comm.build_groups(context.estimate.workload.parallel_dims.stages)
     while True:
         trainer = None
         try:
@@ -300,7 +300,7 @@ def replan(remedy: str | None, estimate: PlanEstimate) -> PlanEstimate:
                 raise ShoestringError("The model compiles a part of itself, and that failed. Install a C compiler.")
             note("The run goes on without compiling.")
             placement = estimate.placement.model_copy(update={"compile": "off"})
-            plan = make_plan(estimate.profile, estimate.hardware, placement, estimate.plan.asked_compute)
+            plan = make_plan(estimate.workload, estimate.hardware, placement, estimate.plan.asked_compute)
             estimate = replace(estimate, placement=placement, plan=plan)
             estimate.check_fits()
     return estimate
@@ -311,7 +311,7 @@ def smaller(estimate: PlanEstimate) -> PlanEstimate:
     planned_bytes = estimate.memory.gpu_bytes
     tighter = replace(estimate.hardware, gpu_budget_bytes=int(planned_bytes * _SHRINK_AFTER_OVERFLOW))
     reduced = replace(
-        estimate, plan=make_plan(estimate.profile, tighter, estimate.placement, estimate.plan.asked_compute)
+        estimate, plan=make_plan(estimate.workload, tighter, estimate.placement, estimate.plan.asked_compute)
     )
     if not reduced.fits or reduced.memory.gpu_bytes >= planned_bytes:
         raise ShoestringError(

@@ -18,6 +18,7 @@ from shoestring.data.corpus import Corpus, prepare
 from shoestring.data.dataset import BatchSampler, PackedDataset
 from shoestring.data.tokenize import IGNORED_BIT
 from shoestring.device import MallocPolicy
+from shoestring.distributed.compressed_sync import SyncMethod
 from shoestring.distributed.groups import ProcessGroups
 from shoestring.engine.engine import Engine, OptimSpec
 from shoestring.errors import UserError
@@ -26,11 +27,12 @@ from shoestring.modeling.lazy_load import LazyWeights
 from shoestring.modeling.load import load_model
 from shoestring.modeling.probe import probe_model
 from shoestring.modeling.resolve import ModelSource, load_tokenizer
-from shoestring.modeling.structure import ModelStructure
 from shoestring.models.chunked.layered import ChunkedLayeredModel
+from shoestring.optim.freeze import FreezeSchedule
+from shoestring.optim.rules import UpdateRule
 from shoestring.planner.hardware import Hardware, detect, enforce
 from shoestring.planner.plan import STORED_DTYPES, ParallelDims
-from shoestring.planner.profile import ModelProfile
+from shoestring.planner.profile import BatchShape, ModelProfile, Workload
 from shoestring.planner.report import PlanEstimate
 from shoestring.planner.search import choose_numbers, make_plan
 
@@ -49,6 +51,7 @@ class RunContext:
     held_out: dict[str, PackedDataset]
     test: dict[str, PackedDataset]
     estimate: PlanEstimate
+    optim_spec: OptimSpec
 
     @property
     def steps(self) -> int:
@@ -99,54 +102,59 @@ def set_up(
             f"Set --batch-tokens {parallel_dims.replicas * corpus.seq_len} or more."
         )
     epochs = config.learning.epochs or (2 if batches.steps_per_epoch < _SMALL_EPOCH_STEPS else 1)
-    estimate = make_estimate(
-        config,
-        source,
-        structure,
-        hardware,
-        parallel_dims,
-        vocabulary=vocabulary,
-        rows=batches.rows,
-        seq_len=corpus.seq_len,
-        packed=batches.packed,
-        steps=config.learning.steps or epochs * batches.steps_per_epoch,
-    )
+    profile = ModelProfile.of(source, structure, vocabulary)
+    optim_spec = make_optim_spec(config, profile)
+    batch = BatchShape(batches.rows, corpus.seq_len, batches.packed)
+    steps = config.learning.steps or epochs * batches.steps_per_epoch
+    estimate = make_estimate(config, profile, batch, hardware, parallel_dims, optim_spec, steps)
     held_out, cap = corpus.held_out("eval", structure.supports_packing), config.saving.eval_rows
     held_out = {name: replace(rows, edges=rows.edges[: cap and cap + 1]) for name, rows in held_out.items()}
     test = corpus.held_out("test", structure.supports_packing)
     return RunContext(
-        resolve_defaults(config, estimate), source, tokenizer, vocabulary, corpus, batches, held_out, test, estimate
+        resolve_defaults(config, estimate),
+        source,
+        tokenizer,
+        vocabulary,
+        corpus,
+        batches,
+        held_out,
+        test,
+        estimate,
+        optim_spec,
     )
+
+
+def make_optim_spec(config: Config, profile: ModelProfile) -> OptimSpec:
+    """Builds the update rule and the freeze schedule. The planner prices them, and the engine applies them."""
+    freeze_schedule = FreezeSchedule(
+        config.freezing, profile.shapes, profile.fixed, config.job.seed, exempt=profile.structure.bridge
+    )
+    return OptimSpec.of(config, UpdateRule.of(config.learning), freeze_schedule)
 
 
 def make_estimate(
     config: Config,
-    source: ModelSource,
-    structure: ModelStructure,
+    profile: ModelProfile,
+    batch: BatchShape,
     hardware: Hardware,
     parallel_dims: ParallelDims,
-    *,
-    rows: int,
-    seq_len: int,
-    vocabulary: int = 0,
-    packed: bool = False,
+    optim_spec: OptimSpec | None = None,
     steps: int = 0,
 ) -> PlanEstimate:
-    """For steps of `rows` rows. With no `steps`, the model is only evaluated."""
-    precision, compute = choose_numbers(config.numbers, hardware, source.config.model_type)
-    profile = ModelProfile.of(
-        source,
-        vocabulary,
-        structure,
-        config,
-        precision,
-        parallel_dims,
-        rows=rows,
-        seq_len=seq_len,
-        packed=packed,
+    """Plans so many steps of that shape. With no `optim_spec`, the model is only evaluated."""
+    precision, compute = choose_numbers(config.numbers, hardware, profile.family)
+    workload = Workload(
+        model=profile,
+        batch=batch,
+        precision=precision,
+        parallel_dims=parallel_dims,
         steps=steps,
+        rule=optim_spec.rule if optim_spec else None,
+        freeze_schedule=optim_spec.freeze_schedule if optim_spec else None,
+        compresses_sync=SyncMethod.of(config.syncing) is not None,
     )
-    return PlanEstimate(profile, hardware, config.placement, make_plan(profile, hardware, config.placement, compute))
+    plan = make_plan(workload, hardware, config.placement, compute)
+    return PlanEstimate(workload, hardware, config.placement, plan)
 
 
 def needed_vocabulary(source: ModelSource, tokenizer: PreTrainedTokenizerBase, stores: Sequence[TokenCache]) -> int:
@@ -159,14 +167,14 @@ def needed_vocabulary(source: ModelSource, tokenizer: PreTrainedTokenizerBase, s
 
 
 def resolve_defaults(config: Config, estimate: PlanEstimate) -> Config:
-    profile = estimate.profile
-    defaults = {"lr": _default_rate(config, profile.width), "warmup": min(100, profile.steps * 3 // 100)}
+    workload = estimate.workload
+    defaults = {"lr": _default_rate(config, workload.model.width), "warmup": min(100, workload.steps * 3 // 100)}
     return config.replace(
         **{name: value for name, value in defaults.items() if getattr(config.learning, name) is None},
-        steps=profile.steps,
-        seq_len=profile.seq_len,
-        batch_tokens=config.data.batch_tokens or profile.rows * profile.seq_len,
-        precision=profile.precision,
+        steps=workload.steps,
+        seq_len=workload.batch.seq_len,
+        batch_tokens=config.data.batch_tokens or workload.batch.tokens,
+        precision=workload.precision,
         compute=estimate.plan.asked_compute,
     )
 
@@ -181,11 +189,15 @@ _SAMPLED_VALUES = 4096
 
 
 def load_engine(
-    source: ModelSource, estimate: PlanEstimate, config: Config, vocabulary: int, comm: ProcessGroups
+    source: ModelSource,
+    estimate: PlanEstimate,
+    config: Config,
+    vocabulary: int,
+    comm: ProcessGroups,
+    optim_spec: OptimSpec | None = None,
 ) -> tuple[Engine, bool]:
     """Also whether every worker has loaded the same weights."""
     profile, seed = estimate.profile, config.job.seed
-    optim_spec = OptimSpec.of(config, profile.rule, profile.freeze_schedule) if profile.rule else None
     disk_folder, malloc = (
         Path(estimate.hardware.disk_folder),
         MallocPolicy(estimate.plan.device, estimate.reusable_bytes),

@@ -75,7 +75,9 @@ class Trainer:
         self._last_step = context.steps
         self._time_is_up_at = began_at + (config.saving.time_limit or math.inf)
 
-        self._engine, same_weights = load_engine(context.source, context.estimate, config, context.vocabulary, comm)
+        self._engine, same_weights = load_engine(
+            context.source, context.estimate, config, context.vocabulary, comm, context.optim_spec
+        )
         set_eos_tokens(self._engine.layered.model, context.corpus.stop_token_ids)
         self._checkpoints = CheckpointManager(context, self._engine, folder, recorded["model_revision"])
         self._logger = MetricsLogger(context, self._engine, folder, recorded)

@@ -25,8 +25,7 @@ from shoestring.device import has_nccl, prefer_expandable_segments, restoring_al
 from shoestring.distributed.groups import ProcessGroups, RankInfo, can_exchange, under_torchrun
 from shoestring.distributed.launch import SAVING_GRACE_SECONDS, supervise
 from shoestring.errors import ShoestringError, UserError
-from shoestring.planner.hardware import free_host_bytes
-from shoestring.planner.memory import PROCESS_BYTES
+from shoestring.planner.hardware import COSTS, free_host_bytes
 from shoestring.planner.plan import ParallelDims, gpu_shortage, local_workers, visible_gpus
 from shoestring.run_dir import RunFolder
 from shoestring.terminal import note, notes, size
@@ -84,7 +83,7 @@ def _on_workers(
 
 def _refuse_unless_they_can_start(count: int, on_gpu: bool) -> None:
     """The workers make the plan, but too many of them would use up the RAM before they got that far."""
-    needed_bytes = count * PROCESS_BYTES["cuda" if on_gpu else "cpu"]
+    needed_bytes = count * COSTS["cuda" if on_gpu else "cpu"].process_bytes
     free_bytes = free_host_bytes(running_workers=0)
     if needed_bytes > free_bytes:
         raise UserError(
