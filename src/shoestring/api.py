@@ -29,7 +29,7 @@ from shoestring.run_dir import RunFolder
 from shoestring.terminal import note
 
 if TYPE_CHECKING:
-    from shoestring.contrib.importers import Imported
+    from shoestring.contrib.foreign_config import Imported
     from shoestring.data import Corpus
     from shoestring.exporting import Export
     from shoestring.generation import Reply

@@ -21,7 +21,7 @@ from shoestring.run_dir import RunFolder
 from shoestring.terminal import inert, note, show, show_table, size
 
 if TYPE_CHECKING:
-    from shoestring.contrib.importers import Imported
+    from shoestring.contrib.foreign_config import Imported
     from shoestring.data import Corpus
     from shoestring.exporting import Export
     from shoestring.generation import Reply, TextGenerator
