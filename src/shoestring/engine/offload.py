@@ -135,11 +135,13 @@ class PrefetchWindow:
     def __init__(self) -> None:
         self._present: set[Prefetchable] = set()
         self._current: set[Prefetchable] = set()
+        self._requested: list[Prefetchable] = []
 
     def advance(self, current: Iterable[Prefetchable], upcoming: Iterable[Prefetchable] = ()) -> None:
         """Moves on by one layer. What was current stays for this layer too, which hides its write-back."""
-        current = list(current)
+        current = [*current, *self._requested]
         upcoming = list(upcoming)
+        self._requested = []
         present = {*self._current, *current, *upcoming}
         for item in self._present - present:
             item.release()
@@ -147,6 +149,10 @@ class PrefetchWindow:
         self._current = set(current)
         for item in (*current, *upcoming):
             item.prefetch()
+
+    def request(self, items: Iterable[Prefetchable]) -> None:
+        """Counts these among the next layer's. They are prefetched once the window has advanced and made room."""
+        self._requested.extend(items)
 
     def track(self, items: Iterable[Prefetchable]) -> None:
         """Counts these among the current layer's, so that they stay on the device until the next layer ends."""
@@ -163,6 +169,7 @@ class PrefetchWindow:
     def clear(self) -> None:
         """Releases everything."""
         self._current = set()
+        self._requested = []
         self.advance(())
 
 
