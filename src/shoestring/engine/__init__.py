@@ -1,1 +1,1 @@
-"""Running a Stack as a Plan says: the schedule, the one update, and parking."""
+"""Runs a model as a `Plan` says. Start with `engine.py`, then read `schedule.py`, `params.py` and `update.py`."""

@@ -68,7 +68,9 @@ class Pipeline:
 
         boundaries = [*stage_starts, len(layout.layers)]
         self.layers = range(boundaries[self.stage], boundaries[self.stage + 1])
-        # The stage that updates each weight. Buffers, and weights that text never reaches, have none.
+        # This stage updates the parameter groups whose gradients its layers complete.
+        self.param_groups = [index for layer_idx in self.layers for index in layout.layers[layer_idx].completes]
+        # This is the stage that updates each weight. Buffers, and weights that text never reaches, have none.
         self.owners = _owners(layout, stage_starts)
         all_tied = _tied_params(layout, stage_starts, self.owners)
         self.tied = [tied for tied in all_tied if self.stage in (tied.owner, tied.reader)]
@@ -141,7 +143,8 @@ class Pipeline:
         self._receive([], self.stage)
 
     def reduce_tied_grads(self, params: Mapping[str, ManagedParam]) -> None:
-        """Adds each reader's part of a tied weight's gradient to the owner's."""
+        """Adds each reader's part of a tied weight's gradient to the owner's, after the step's last backward."""
+        self.flush()
         for name, owner, reader in self.tied:
             param = params[name]
             if not param.trains:

@@ -1,1 +1,1 @@
-"""Update rules, number formats and schedules, as pure functions."""
+"""The update rules, their number formats, and the schedules of the learning rate, the loss scale and freezing."""

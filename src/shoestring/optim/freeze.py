@@ -1,4 +1,7 @@
-"""Which weights are frozen at a step: a function of the seed and the step, the same on every worker."""
+"""Which weights are frozen at each step.
+
+The answer is a function of the seed and the step, so every rank and every resumed run agrees without being told.
+"""
 
 import math
 import random
@@ -12,24 +15,29 @@ from shoestring.config.settings import FreezeConfig
 from shoestring.errors import UserError
 from shoestring.optim.quantize import derive_seed
 
-_SMALLEST_FROZEN_MATRIX = 32768  # values
+_MIN_FROZEN_MATRIX_VALUES = 32768
+
+Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class FreezeSchedule:
     settings: FreezeConfig
-    param_groups: Sequence[Mapping[str, Sequence[int]]]  # the shapes in the embedding, each block and the head
-    fixed: frozenset[str]  # by the model itself
+    param_groups: Sequence[Shapes]  # These are the embedding, each block and the head.
+    fixed: frozenset[str]  # The model itself freezes these.
     seed: int
-    exempt: frozenset[str] = frozenset()  # embeddings that lie between blocks, as a chunked model's do
+    exempt: frozenset[str] = frozenset()  # No draw takes these embeddings, which a chunked model has between blocks.
 
     @cached_property
     def never_trained(self) -> frozenset[str]:
-        """These have no optimizer state."""
-        names = [name for unit in self.param_groups for name in unit]
-        frozen = set(self.fixed) | (self._draw(0) if self.settings.freeze == "static" else set())
+        """The weights that are frozen for the whole run, and so have no optimizer state."""
+        names = [name for group in self.param_groups for name in group]
+        frozen = set(self.fixed)
+        if self.settings.freeze == "static":
+            frozen |= self._draw(0)
         for pattern in self.settings.freeze_names:
-            if not (matches := [name for name in names if fnmatchcase(name, pattern)]):
+            matches = [name for name in names if fnmatchcase(name, pattern)]
+            if not matches:
                 example = names[len(names) // 2]
                 raise UserError(f"--freeze-names {pattern} matches no weight. They have names such as {example}.")
             frozen.update(matches)
@@ -39,44 +47,58 @@ class FreezeSchedule:
 
     @property
     def redraws(self) -> bool:
+        """Whether the frozen weights change during the run."""
         return self.settings.freeze in ("random", "blocks")
 
     def is_new_at(self, steps_done: int) -> bool:
-        return (
-            steps_done % self.settings.freeze_every == 0
-            if self.redraws
-            else steps_done == 0 and bool(self.never_trained)
-        )
+        """Whether a new set of frozen weights takes effect at this step."""
+        if self.redraws:
+            return steps_done % self.settings.freeze_every == 0
+        return steps_done == 0 and bool(self.never_trained)
 
     def frozen_at(self, steps_done: int) -> frozenset[str]:
-        drawn = self._draw(steps_done // self.settings.freeze_every) if self.redraws else set()
-        return self.never_trained | drawn
+        if not self.redraws:
+            return self.never_trained
+        return self.never_trained | self._draw(steps_done // self.settings.freeze_every)
 
     def summary_at(self, steps_done: int) -> dict[str, Any]:
-        """The totals, and the frozen share of each unit."""
-        names = self.frozen_at(steps_done)
-        sizes = [sum(map(math.prod, unit.values())) for unit in self.param_groups]
-        frozen = [sum(math.prod(shape) for name, shape in unit.items() if name in names) for unit in self.param_groups]
+        """Returns the counts of parameters, and the frozen share of each parameter group, for `metrics.jsonl`."""
+        frozen_names = self.frozen_at(steps_done)
+        sizes = []
+        frozen_sizes = []
+        for group in self.param_groups:
+            sizes.append(sum(math.prod(shape) for shape in group.values()))
+            frozen_sizes.append(sum(math.prod(shape) for name, shape in group.items() if name in frozen_names))
+        shares = [round(frozen / max(1, size), 3) for frozen, size in zip(frozen_sizes, sizes, strict=True)]
         return {
-            "active_parameters": sum(sizes) - sum(frozen),
-            "frozen_parameters": sum(frozen),
-            "frozen_shares": [round(part / max(1, whole), 3) for part, whole in zip(frozen, sizes, strict=True)],
+            "active_parameters": sum(sizes) - sum(frozen_sizes),
+            "frozen_parameters": sum(frozen_sizes),
+            "frozen_shares": shares,
         }
 
-    def _draw(self, number: int) -> set[str]:
-        settings, blocks = self.settings, [unit for unit in self.param_groups[1:-1] if self.exempt.isdisjoint(unit)]
-        lots = random.Random(derive_seed(self.seed, number, "freezing"))
-        if settings.freeze == "blocks":
-            trainable = [block for block in blocks if block.keys() - self.never_trained]
-            resting = lots.sample(trainable, max(0, len(trainable) - settings.train_blocks))
-            return {name for block in resting for name in block}
-        inner, frozen = blocks[1:-1], set[str]()
-        for place, block in enumerate(inner):
-            chance = settings.freeze_first + (settings.freeze_last - settings.freeze_first) * place / max(
-                1, len(inner) - 1
-            )
-            large = (
-                name for name, shape in block.items() if len(shape) > 1 and math.prod(shape) >= _SMALLEST_FROZEN_MATRIX
-            )
-            frozen.update(name for name in large if lots.random() < chance)
+    def _draw(self, draw_number: int) -> set[str]:
+        rng = random.Random(derive_seed(self.seed, draw_number, "freezing"))
+        blocks = [group for group in self.param_groups[1:-1] if self.exempt.isdisjoint(group)]
+        if self.settings.freeze == "blocks":
+            return self._draw_blocks(blocks, rng)
+        return self._draw_matrices(blocks[1:-1], rng)
+
+    def _draw_blocks(self, blocks: Sequence[Shapes], rng: random.Random) -> set[str]:
+        """Freezes all the blocks but a few, as LISA does."""
+        trainable = [block for block in blocks if not self.never_trained.issuperset(block)]
+        num_frozen = max(0, len(trainable) - self.settings.train_blocks)
+        return {name for block in rng.sample(trainable, num_frozen) for name in block}
+
+    def _draw_matrices(self, blocks: Sequence[Shapes], rng: random.Random) -> set[str]:
+        """Freezes each large matrix with a probability that changes linearly from the first block to the last."""
+        first = self.settings.freeze_first
+        last = self.settings.freeze_last
+        frozen = set()
+        for index, block in enumerate(blocks):
+            probability = first + (last - first) * index / max(1, len(blocks) - 1)
+            for name, shape in block.items():
+                if len(shape) < 2 or math.prod(shape) < _MIN_FROZEN_MATRIX_VALUES:
+                    continue
+                if rng.random() < probability:
+                    frozen.add(name)
         return frozen
