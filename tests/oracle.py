@@ -13,10 +13,15 @@ def load(folder):
     return auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def summed_loss(model, example):
+def logits_and_labels(model, example):
+    """Returns (tokens, vocabulary) and (tokens,), for the example's loss tokens only."""
     ids, scored = map(torch.as_tensor, example)
     logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
-    return F.cross_entropy(logits[scored[1:]], ids[1:][scored[1:]], reduction="sum")
+    return logits[scored[1:]], ids[1:][scored[1:]]
+
+
+def summed_loss(model, example):
+    return F.cross_entropy(*logits_and_labels(model, example), reduction="sum")
 
 
 def scored_tokens(examples):
@@ -38,27 +43,38 @@ def router_loss(model, examples):
     )
 
 
-def units(model):
+def param_groups(model):
     """The embedding with anything tied to it, each block, and the head."""
     groups = {}
     for name, weight in model.named_parameters():
         block = re.search(r"\.(?:layers|h)\.(\d+)\.", name)
         head = re.search(r"lm_head|embed_out|ln_f|final_layer_?norm|model\.norm|project_out|unembed", name)
         if weight.requires_grad:
-            groups.setdefault(block[1] if block else "head" if head else "embedding", []).append(weight)
+            place = "head" if head else "embedding"
+            groups.setdefault(block[1] if block else place, []).append(weight)
     return list(groups.values())
 
 
-def train(folder, steps, make_optimizer, clip=1.0, clip_by="block", micro_batch=None, make_schedule=None, frozen=None):
+def train(
+    folder,
+    steps,
+    make_optimizer,
+    clip=1.0,
+    clip_by="block",
+    micro_batch=None,
+    make_schedule=None,
+    frozen=None,
+    step_loss=mean_loss,
+):
     """`steps` is a list of examples for each step. Returns the losses, the gradient norms and the model."""
     model = load(folder).train()
     optimizer = make_optimizer(model)
-    schedule = make_schedule and make_schedule(optimizer)
+    schedule = make_schedule(optimizer) if make_schedule else None
     losses, norms = [], []
     for step, examples in enumerate(steps):
         for name, weight in model.named_parameters():
             weight.requires_grad_(not frozen or name not in frozen[step])
-        loss = mean_loss(model, examples)
+        loss = step_loss(model, examples)
         if getattr(model, "router_aux_loss_coef", 0) and model.config.get_text_config().output_router_logits:
             span = micro_batch or len(examples)
             for group in (examples[start : start + span] for start in range(0, len(examples), span)):
@@ -66,9 +82,10 @@ def train(folder, steps, make_optimizer, clip=1.0, clip_by="block", micro_batch=
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.get_total_norm([w.grad for w in model.parameters() if w.grad is not None]).item())
-        groups = units(model) if clip_by == "block" else [list(model.parameters())]
-        for group in groups if clip else ():
-            torch.nn.utils.clip_grad_norm_(group, clip / len(groups) ** 0.5)
+        if clip:
+            groups = param_groups(model) if clip_by == "block" else [list(model.parameters())]
+            for group in groups:
+                torch.nn.utils.clip_grad_norm_(group, clip / len(groups) ** 0.5)
         optimizer.step()
         optimizer.zero_grad()
         if schedule:

@@ -73,7 +73,7 @@ def differentiate(model, micros, frozen):
 
 def units_of(model):
     if not hasattr(model, "projection"):
-        return oracle.units(torch.nn.ModuleDict({"whole": model}))  # H3's names have no prefix of their own
+        return oracle.param_groups(torch.nn.ModuleDict({"whole": model}))  # H3's names have no prefix of their own
     # A chunked model's halves number their blocks alike, and what lies between them is one more unit.
     units = {}
     for name, weight in model.named_parameters():

@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 
 import shoestring
 from shoestring import device
-from shoestring.engine import kernels, params
+from shoestring.engine import objective, params
 from shoestring.modeling import attention
 from shoestring.optim import rules
 
@@ -66,7 +66,7 @@ def test_a_large_vocabulary_stays_within_the_planned_ram(tmp_path, family, compu
 
 
 def test_a_loss_and_gradients_summed_in_slices_match_the_oracle(llama, chats, tmp_path, monkeypatch):
-    for module in (kernels, params):
+    for module in (objective, params):
         monkeypatch.setattr(module, "CPU_SLICE_VALUES", 3 * VOCABULARY)
     run = train(llama, chats, tmp_path / "run", micro_batch=1, device="cpu")
     assert_matches(run, oracle.train(llama, examples_by_step(llama, chats), adamw))
@@ -76,7 +76,7 @@ def test_the_norm_of_large_gradients_in_bf16_is_that_in_double():
     torch.manual_seed(0)
     gradients = [torch.randn(shape).bfloat16() for shape in ((3, 400, 700), (2, 300_000), (900,), ())]
     expected = sum(gradient.double().square().sum() for gradient in gradients)
-    assert rules.squared_norm(gradients).item() == pytest.approx(expected.item(), rel=1e-5)
+    assert rules.squared_norm_in_slices(gradients).item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("compiles", ["off", "on"])
@@ -84,8 +84,8 @@ def test_slices_do_not_change_the_update(chats, tmp_path, monkeypatch, compiles)
     model = save_tiny_model(tmp_path / "model", hidden_size=64, intermediate_size=128)
     settings = {"precision": "compact", "device": "cpu", "compile": compiles, "pack": True, "seq_len": 256}
     whole = train(model, chats, tmp_path / "whole", **settings)
-    monkeypatch.setitem(kernels.UPDATE_SLICE_VALUES, "cpu", 1000)
-    monkeypatch.setitem(kernels._COMPILED_SLICE_VALUES, "cpu", 1000)
+    monkeypatch.setattr(device.CpuBackend, "update_slice_values", 1000)
+    monkeypatch.setattr(device.CpuBackend, "compiled_update_slice_values", 1000)
     sliced = train(model, chats, tmp_path / "sliced", **settings)
     torch.testing.assert_close(weights(sliced), weights(whole), rtol=0, atol=0)
 

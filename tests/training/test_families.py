@@ -36,12 +36,15 @@ def test_only_the_model_whose_blocks_share_state_runs_whole(model):
 
 
 def test_eval_takes_several_short_examples_in_the_room_of_one_row(model, chats, monkeypatch):
-    (examples,), shapes, enter = examples_by_step(model, chats, 12), [], LayerSchedule.forward
-    monkeypatch.setattr(
-        LayerSchedule,
-        "forward",
-        lambda self, wave: (shapes.extend(m.ids.shape for m in wave.micros), enter(self, wave)),
-    )
+    (examples,) = examples_by_step(model, chats, 12)
+    shapes = []
+    real_forward = LayerSchedule.forward
+
+    def recording_forward(schedule, group):
+        shapes.extend(micro.input_ids.shape for micro in group.inputs)
+        real_forward(schedule, group)
+
+    monkeypatch.setattr(LayerSchedule, "forward", recording_forward)
     score = shoestring.eval(model, chats, seq_len=4 * SEQ_LEN, micro_batch=1)
     assert len(shapes) <= 4 and all(shape.numel() <= 4 * SEQ_LEN for shape in shapes)
     assert score.tokens == oracle.scored_tokens(examples)

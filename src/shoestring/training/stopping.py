@@ -72,7 +72,7 @@ class RuinCheck:
         self._first_step = first_step
         self._uniform_loss = math.log(context.vocabulary)
         # Scoring gives a cross-entropy, which says nothing about a run that trains on another loss.
-        self._applies = context.config.model.guide_loss == "tokens"
+        self._applies = engine.objective.is_cross_entropy
         self.first_loss = first_loss
 
     def after_step(self, step: int, loss: float) -> float | None:
