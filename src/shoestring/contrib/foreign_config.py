@@ -35,8 +35,8 @@ class Refused:
     reason: str
 
 
-# A table maps patterns of keys, separated by spaces, to a rule. The rule is the name of the setting that takes the key's
-# value, or the settings for each value that the key may have, or a verdict.
+# A table maps patterns of keys, separated by spaces, to a rule. The rule is the name of the setting that takes the
+# key's value, or the settings for each value that the key may have, or a verdict.
 Table = Mapping[str, str | Mapping[Any, Mapping[str, Any]] | Ignored | Refused]
 
 

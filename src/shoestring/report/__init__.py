@@ -1,1 +1,1 @@
-"""Telling people how a run goes."""
+"""What a run reports besides its progress: report.html, the trackers and the profile."""

@@ -1,10 +1,13 @@
-"""report.html: one file, with no script, that opens offline."""
+"""Rendering report.html: one file, with no script, that opens offline.
+
+This works out the headline figures and the places of the charts' points. page.html.jinja draws them as SVG.
+"""
 
 import base64
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,9 +18,10 @@ import numpy as np
 from shoestring.report.samples import Prediction
 from shoestring.terminal import duration, inert, size
 
-_MOST_POINTS = 300
-_MOST_DOTS = 30
-_CHARTS = {  # title: the figure, label and unit of each curve
+_MOST_POINTS = 300  # A longer curve is averaged down to this many points.
+_MOST_DOTS = 30  # A curve of at most this many points shows each as a dot.
+# Each chart's title maps to its curves: the name of the figure in metrics.jsonl, a label, and the unit to divide by.
+_CHARTS = {
     "Loss": [("loss", "training", 1), ("eval_loss", "held out", 1)],
     "Held-out perplexity": [("perplexity", "held out", 1)],
     "The guide's error on its next chunk": [("l2_distance", "error", 1)],
@@ -33,11 +37,12 @@ class History:
 
     def __init__(self) -> None:
         self.step = 0
-        self.draws: dict[int, list[float]] = {}  # each unit's frozen share, from that step on
+        # From each of these steps on, each parameter group had that share of its weights frozen.
+        self.draws: dict[int, list[float]] = {}
         self._columns: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def add(self, line: Mapping[str, Any]) -> None:
-        if "frozen_shares" in line:  # written before the step that it names
+        if "frozen_shares" in line:  # Such a line is written before the step that it names.
             self.draws[line["step"]] = line["frozen_shares"]
         else:
             self.step = line["step"]
@@ -47,7 +52,7 @@ class History:
                 self._columns[name].extend((line["step"], value))
 
     def points(self, name: str) -> np.ndarray:
-        """Rows of a step and a value."""
+        """Returns an array of shape [points, 2], whose rows are a step and the figure's value."""
         return np.array(self._columns[name]).reshape(-1, 2)
 
     def values(self, name: str) -> np.ndarray:
@@ -56,11 +61,11 @@ class History:
 
 @dataclass(frozen=True)
 class _Curve:
-    """Places are percentages of the plot, from its top left."""
+    """One curve of a chart. Its places are percentages of the plot, from the top left."""
 
     label: str
     line: list[tuple[float, float]]
-    band: list[tuple[float, float]]  # the outline of the least and greatest values, where a point is a mean
+    band: list[tuple[float, float]]  # Where points are means, this outlines the least and greatest values.
     dots: list[tuple[float, float, str]]
 
 
@@ -81,16 +86,27 @@ def render(
     predictions: Sequence[Prediction],
     pictures: Mapping[str, bytes],
 ) -> str:
+    """Returns the page's HTML. `pictures` holds PNG files by title."""
+    charts = [_chart(title, history) for title in _CHARTS]
     return _template().render(
         name=name,
         headlines=list(_headlines(history, settings.get("steps"))),
-        charts=[chart for title in _CHARTS if (chart := _chart(title, history))],
+        charts=[chart for chart in charts if chart],
         settings={key: value for key, value in settings.items() if value not in (None, [])},
         summary="\n".join(summary_lines),
         plan="\n".join(plan_lines),
         predictions=predictions,
         pictures={title: base64.b64encode(png).decode() for title, png in pictures.items()},
     )
+
+
+def figure(value: float) -> str:
+    """Formats a number with about three significant digits, and with an exponent only if it is extreme."""
+    if 100 <= value < 1e9:
+        return f"{value:,.0f}"
+    if 0.1 <= value < 100:
+        return f"{value:.2f}"
+    return f"{value:.3g}"
 
 
 @cache
@@ -105,29 +121,47 @@ def _template() -> jinja2.Template:
 
 
 def _headlines(history: History, steps: int | None) -> Iterator[tuple[str, str]]:
-    if len(history.values("perplexity")):
+    """Yields the label and the text of each figure at the top of the page."""
+    if history.values("perplexity").size:
         yield from _perplexity_headlines(history)
-    if len(test := history.values("test_perplexity")):
-        yield "test perplexity", figure(test[-1])
-    yield "steps", f"{history.step:,}" + (f" of {steps:,}" if steps and steps != history.step else "")
-    if skipped := np.count_nonzero(history.values("skipped_units")):
-        yield "steps with skipped updates", f"{skipped:,}"
-    if len(frozen := history.values("frozen_parameters")):
-        yield "frozen, on average", f"{(frozen / (frozen + history.values('active_parameters'))).mean():.0%}"
-    if len(seconds := history.values("seconds")):
-        flops = history.values("flops") @ seconds / seconds.sum()
-        yield "training time", duration(seconds.sum())
-        yield "tokens a second", f"{history.values('tokens').sum() / seconds.sum():,.0f}"
-        yield ("TFLOP/s", figure(flops / 1e12)) if flops >= 1e12 else ("GFLOP/s", figure(flops / 1e9))
-        for tier, name in (("GPU memory", "gpu_bytes"), ("RAM", "host_bytes")):
-            if peak_bytes := history.values(name).max(initial=0):
-                yield f"peak {tier}", size(peak_bytes)
+    test_perplexities = history.values("test_perplexity")
+    if test_perplexities.size:
+        yield "test perplexity", figure(test_perplexities[-1])
+
+    if steps and steps != history.step:
+        yield "steps", f"{history.step:,} of {steps:,}"
+    else:
+        yield "steps", f"{history.step:,}"
+    skipped_steps = np.count_nonzero(history.values("skipped_units"))
+    if skipped_steps:
+        yield "steps with skipped updates", f"{skipped_steps:,}"
+    frozen = history.values("frozen_parameters")
+    if frozen.size:
+        frozen_shares = frozen / (frozen + history.values("active_parameters"))
+        yield "frozen, on average", f"{frozen_shares.mean():.0%}"
+
+    step_seconds = history.values("seconds")
+    if not step_seconds.size:
+        return
+    total_seconds = step_seconds.sum()
+    yield "training time", duration(total_seconds)
+    yield "tokens a second", f"{history.values('tokens').sum() / total_seconds:,.0f}"
+    flops_per_second = history.values("flops") @ step_seconds / total_seconds
+    if flops_per_second >= 1e12:
+        yield "TFLOP/s", figure(flops_per_second / 1e12)
+    else:
+        yield "GFLOP/s", figure(flops_per_second / 1e9)
+    for label, name in (("peak GPU memory", "gpu_bytes"), ("peak RAM", "host_bytes")):
+        peak_bytes = history.values(name).max(initial=0)
+        if peak_bytes:
+            yield label, size(peak_bytes)
 
 
 def _perplexity_headlines(history: History) -> Iterator[tuple[str, str]]:
-    """The first is before and after. "After" is for the weights in model/, which need not be the last."""
+    """Yields the perplexity before and after. The latter is of the weights in model/, which need not be the last."""
     by_step = dict(history.points("perplexity").tolist())
-    first_step, last_step = min(by_step), max(by_step)
+    first_step = min(by_step)
+    last_step = max(by_step)
     model_step = dict(history.points("model_step").tolist()).get(history.step, last_step)
     shown_step = model_step if model_step in by_step else last_step
     before_and_after = [figure(by_step[step]) for step in sorted({first_step, shown_step})]
@@ -142,6 +176,7 @@ def _perplexity_headlines(history: History) -> Iterator[tuple[str, str]]:
 
 
 def _chart(title: str, history: History) -> _Chart | None:
+    """Lays out one chart, or returns None if the run has logged nothing but zeros for it."""
     series = {label: history.points(name) / (1, unit) for name, label, unit in _CHARTS[title]}
     series = {label: points for label, points in series.items() if points[:, 1].any()}
     if not series:
@@ -156,39 +191,57 @@ def _chart(title: str, history: History) -> _Chart | None:
     last_step = max(history.step, 1)
 
     def place(steps: np.ndarray, heights: np.ndarray) -> list[tuple[float, float]]:
-        down = (y_ticks[-1] - (np.log10(heights) if is_log else heights)) / (y_ticks[-1] - y_ticks[0])
-        return list(zip((100 * steps / last_step).round(2).tolist(), (100 * down).round(2).tolist(), strict=True))
+        if is_log:
+            heights = np.log10(heights)
+        from_left = 100 * steps / last_step
+        from_top = 100 * ((y_ticks[-1] - heights) / (y_ticks[-1] - y_ticks[0]))
+        return list(zip(from_left.round(2).tolist(), from_top.round(2).tolist(), strict=True))
 
-    curves = []
-    for label, points in series.items():
-        starts = np.unique(np.linspace(0, len(points), _MOST_POINTS, endpoint=False).astype(int))
-        steps, means = (np.add.reduceat(points, starts) / np.diff([*starts, len(points)])[:, None]).T
-        low, high = (place(steps, extreme.reduceat(points[:, 1], starts)) for extreme in (np.minimum, np.maximum))
-        line = place(steps, means)
-        dots = [
-            (*at, f"step {step:,.0f}: {figure(value)}")
-            for at, (step, value) in zip(line, points if len(points) <= _MOST_DOTS else (), strict=False)
-        ]
-        curves.append(_Curve(label, line, low + high[::-1] if len(starts) < len(points) else [], dots))
-    x_ticks = [(100 * step / last_step, f"{step:,.0f}") for step in _ticks(0, last_step, 1) if step <= last_step]
-    labels = [f"1e{tick:.0f}" if is_log and abs(tick) > 4 else _tick(10**tick if is_log else tick) for tick in y_ticks]
-    return _Chart(title, curves, x_ticks, list(zip(np.linspace(100, 0, len(labels)).tolist(), labels, strict=True)))
+    curves = [_curve(label, points, place) for label, points in series.items()]
+    x_steps = [step for step in _ticks(0, last_step, least_gap=1) if step <= last_step]
+    x_labels = [(100 * step / last_step, f"{step:,.0f}") for step in x_steps]
+    y_places = np.linspace(100, 0, len(y_ticks)).tolist()
+    y_labels = [(at, _tick_label(tick, is_log)) for at, tick in zip(y_places, y_ticks, strict=True)]
+    return _Chart(title, curves, x_labels, y_labels)
+
+
+def _curve(label: str, points: np.ndarray, place: Callable[..., list[tuple[float, float]]]) -> _Curve:
+    """Lays out `points`, of shape [points, 2]. `place` turns steps and values into places in the plot."""
+    bucket_starts = np.unique(np.linspace(0, len(points), _MOST_POINTS, endpoint=False).astype(int))
+    bucket_sizes = np.diff([*bucket_starts, len(points)])
+    steps, means = (np.add.reduceat(points, bucket_starts) / bucket_sizes[:, None]).T
+    line = place(steps, means)
+
+    band = []
+    if len(bucket_starts) < len(points):
+        least = place(steps, np.minimum.reduceat(points[:, 1], bucket_starts))
+        greatest = place(steps, np.maximum.reduceat(points[:, 1], bucket_starts))
+        band = least + greatest[::-1]
+
+    dots = []
+    if len(points) <= _MOST_DOTS:
+        for (x, y), (step, value) in zip(line, points, strict=True):
+            dots.append((x, y, f"step {step:,.0f}: {figure(value)}"))
+    return _Curve(label, line, band, dots)
 
 
 def _ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
-    """Round numbers that enclose the range."""
-    rough = max((high - low) / 5, abs(high) / 1000, least_gap) or 1
-    gap = next(gap for digit in (1, 2, 5, 10) if (gap := digit * 10.0 ** math.floor(math.log10(rough))) >= rough)
+    """Returns about five evenly spaced round numbers that enclose the range."""
+    rough_gap = max((high - low) / 5, abs(high) / 1000, least_gap) or 1
+    power_of_ten = 10.0 ** math.floor(math.log10(rough_gap))
+    round_gaps = [digit * power_of_ten for digit in (1, 2, 5, 10)]
+    gap = min(each for each in round_gaps if each >= rough_gap)
     first = math.floor(low / gap)
-    return [index * gap for index in range(first, max(first + 1, math.ceil(high / gap - 1e-9)) + 1)]
+    last = max(first + 1, math.ceil(high / gap - 1e-9))
+    return [index * gap for index in range(first, last + 1)]
 
 
-def _tick(value: float) -> str:
+def _tick_label(tick: float, is_log: bool) -> str:
+    """On a logarithmic axis, `tick` is the exponent of ten."""
+    if is_log and abs(tick) > 4:
+        return f"1e{tick:.0f}"
+    value = 10**tick if is_log else tick
     if 0 < value < 0.01 or value >= 1e6:
         digits, exponent = f"{value:.3e}".split("e")
         return f"{float(digits):g}e{int(exponent)}"
     return f"{value:,g}"
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.2f}" if 0.1 <= value < 100 else f"{value:.3g}"

@@ -18,22 +18,28 @@ from shoestring.compat import start_tracing_marks, stop_tracing
 from shoestring.report.page import figure
 from shoestring.terminal import note
 
-_FORWARD, _BACKWARD = ("compute: forward", "compute: loss"), ("compute: backward",)
+_FORWARD = ("compute: forward", "compute: loss")
+_BACKWARD = ("compute: backward",)
 _MARKS = (*_FORWARD, *_BACKWARD, "update", "transfer", "communication")
-_STEP_END, _UNMARKED = "end of step", "other"
+_STEP_END = "end of step"
+_UNMARKED = "other"
 _TRACED_STEPS = 2
+
+Milliseconds = defaultdict[str | None, float]
 
 
 class Profiler:
-    """Starts after the first step, which warms up and compiles."""
+    """Traces the second and third steps. The first is left out, because it warms up and compiles."""
 
     def __init__(self, trace_file: Path) -> None:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the tracer prints its own start and stop
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The tracer would otherwise print its own start and stop.
         self._trace_file = trace_file
         self._steps: list[Mapping[str, Any]] = []
-        self._tracing = self._done = False
+        self._tracing = False
+        self._done = False
 
     def end_step(self, line: Mapping[str, Any]) -> None:
+        """Takes a step's line of metrics.jsonl as soon as the step has ended."""
         if self._tracing:
             with profiler.record_function(_STEP_END):
                 self._steps.append(line)
@@ -44,9 +50,12 @@ class Profiler:
             self._tracing = True
 
     def close(self) -> None:
+        """Stops tracing, prints the table and saves the trace, unless that has been done."""
         if self._done:
             return
-        was_tracing, self._tracing, self._done = self._tracing, False, True
+        was_tracing = self._tracing
+        self._tracing = False
+        self._done = True
         if was_tracing and torch.cuda.is_initialized():
             torch.cuda.synchronize()
         trace: Any = stop_tracing() if was_tracing else None
@@ -59,45 +68,63 @@ class Profiler:
 
 
 def _table(events: list[Any], steps: list[Mapping[str, Any]]) -> Iterator[str]:
+    """Yields the lines of the table, whose times are those of the mean step."""
+    host_ms, gpu_ms = _milliseconds_by_mark(events, [step["seconds"] for step in steps])
+    step_ms = 1e3 * sum(step["seconds"] for step in steps) / len(steps)
+    on_gpu = bool(gpu_ms)
+
+    gpu_heading = f"{'GPU ms':>10}" if on_gpu else ""
+    yield f"{'Profile of a step':20}{'ms':>10}{'share':>8}{gpu_heading}"
+    for mark in (*_MARKS, _UNMARKED):
+        if host_ms[mark]:
+            gpu_cell = f"{gpu_ms[mark]:10,.1f}" if on_gpu else ""
+            yield f"{mark:20}{host_ms[mark]:10,.1f}{host_ms[mark] / step_ms:8.0%}{gpu_cell}"
+
+    # The logged "flops" are per second. Backward does twice the work of forward.
+    step_gflop = sum(step["flops"] * step["seconds"] for step in steps) / len(steps) / 1e9
+    compute_ms = gpu_ms if on_gpu else host_ms
+    parts = (
+        ("forward and loss", step_gflop / 3, sum(compute_ms[mark] for mark in _FORWARD)),
+        ("backward", 2 * step_gflop / 3, sum(compute_ms[mark] for mark in _BACKWARD)),
+        ("whole step", step_gflop, step_ms),
+    )
+    yield f"{'':20}{'GFLOP':>10}{'GFLOP/s':>12}"
+    for name, gflop, part_ms in parts:
+        if part_ms:
+            yield f"{name:20}{figure(gflop):>10}{figure(1e3 * gflop / part_ms):>12}"
+
+
+def _milliseconds_by_mark(events: list[Any], step_seconds: list[float]) -> tuple[Milliseconds, Milliseconds]:
+    """Returns how long the mean step spends under each mark, on the host and in the GPU's kernels."""
     on_host = [event for event in events if event.device_type() == DeviceType.CPU]
-    times_ns, marks = _timeline(on_host, [step["seconds"] for step in steps])
-    ms, gpu_ms = (defaultdict[str | None, float](float) for _ in range(2))  # of the mean step
+    times_ns, marks = _timeline(on_host, step_seconds)
+    host_ms: Milliseconds = defaultdict(float)
     for mark, start, stop in zip(marks, times_ns, times_ns[1:], strict=False):
-        ms[mark] += (stop - start) / 1e6 / len(steps)
+        host_ms[mark] += (stop - start) / 1e6 / len(step_seconds)
+
+    gpu_ms: Milliseconds = defaultdict(float)
     # A kernel goes by the time of its launch, because backward's are launched from another thread than its mark.
     launches = {event.correlation_id(): event.start_ns() for event in on_host if not event.is_user_annotation()}
     for event in events:
         if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
             mark = marks[bisect_right(times_ns, launches.get(event.correlation_id(), 0)) - 1]
-            gpu_ms[mark] += event.duration_ns() / 1e6 / len(steps)
-    on_gpu, step_ms = bool(gpu_ms), 1e3 * sum(step["seconds"] for step in steps) / len(steps)
-    yield f"{'Profile of a step':20}{'ms':>10}{'share':>8}" + f"{'GPU ms':>10}" * on_gpu
-    for mark in (*_MARKS, _UNMARKED):
-        if ms[mark]:
-            yield f"{mark:20}{ms[mark]:10,.1f}{ms[mark] / step_ms:8.0%}" + f"{gpu_ms[mark]:10,.1f}" * on_gpu
-    gflop = sum(step["flops"] * step["seconds"] for step in steps) / len(steps) / 1e9
-    spent = gpu_ms if on_gpu else ms
-    yield f"{'':20}{'GFLOP':>10}{'GFLOP/s':>12}"
-    for name, share, part_ms in (
-        ("forward and loss", 1 / 3, sum(spent[mark] for mark in _FORWARD)),
-        ("backward", 2 / 3, sum(spent[mark] for mark in _BACKWARD)),
-        ("whole step", 1, step_ms),
-    ):
-        if part_ms:
-            yield f"{name:20}{figure(share * gflop):>10}{figure(1e3 * share * gflop / part_ms):>12}"
+            gpu_ms[mark] += event.duration_ns() / 1e6 / len(step_seconds)
+    return host_ms, gpu_ms
 
 
 def _timeline(events: list[Any], step_seconds: list[float]) -> tuple[list[int], list[str | None]]:
-    """The innermost mark from each nanosecond on. It is None between steps, where evaluations run."""
+    """Returns times in nanoseconds, and the innermost mark from each on. The mark is None between steps."""
     ends = sorted(event.start_ns() for event in events if event.name() == _STEP_END)
     spans = [(end - int(seconds * 1e9), end, _UNMARKED) for end, seconds in zip(ends, step_seconds, strict=True)]
     spans += [(event.start_ns(), event.end_ns(), event.name()) for event in events if event.name() in _MARKS]
-    edges = sorted(edge for start, stop, name in spans for edge in ((start, False, name), (stop, True, name)))
+    entries = [(start, False, name) for start, _, name in spans]
+    exits = [(stop, True, name) for _, stop, name in spans]
+
     times_ns = [0]
     marks: list[str | None] = [None]
     entered: list[str] = []
-    for time_ns, leaves, name in edges:
-        if leaves:
+    for time_ns, is_exit, name in sorted(entries + exits):
+        if is_exit:
             entered.remove(name)
         else:
             entered.append(name)
