@@ -1,7 +1,7 @@
 """What a run records about itself, and how a resume is held to that record.
 
-A resumed run must learn what it began with: the same settings, and the same tokens. Where it runs may change, and so may
-the paths of its files, which can also differ between machines.
+A resumed run must learn what it began with: the same settings, and the same tokens. Where it runs may change, and so
+may the paths of its files, which can also differ between machines.
 """
 
 import json
