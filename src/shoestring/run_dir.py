@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +25,8 @@ from shoestring.terminal import note
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-TRAINING_FILE = "shoestring.json"  # beside any weights that a run saves
+TRAINING_FILE = "shoestring.json"  # This lies beside any weights that a run saves.
+_WRITTEN_AT_THE_END = {"test_loss", "average_bytes", "model_step"}  # A resumed run writes these lines again.
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,10 @@ class Checkpoint:
 class RunFolder:
     def __init__(self, path: Name) -> None:
         self.path = Path(path).expanduser()
-        self.config_file, self.metrics_file = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.checkpoints_folder, self.model_folder = self.path / "checkpoints", self.path / "model"
+        self.config_file = self.path / "config.yaml"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.checkpoints_folder = self.path / "checkpoints"
+        self.model_folder = self.path / "model"
         self.report_file = self.path / "report.html"
 
     @classmethod
@@ -82,7 +85,8 @@ class RunFolder:
         for path in (*own, self.path / "config.json"):
             if path.exists():
                 raise UserError(f"{path} is in the way of the run. Give --out a new folder.")
-        if not (nearest := atomic.nearest_existing(self.path)).is_dir() or not os.access(nearest, os.W_OK):
+        nearest = atomic.nearest_existing(self.path)
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UserError(f"{nearest} is not a folder that you can write in. Give --out another place.")
 
     @contextmanager
@@ -108,11 +112,12 @@ class RunFolder:
         atomic.write_text(self.config_file, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
     def config(self) -> Config:
-        self.recorded()  # refuses another kind of folder, or a newer format
+        # This refuses another kind of folder, or a newer format.
+        self.recorded()
         return Config.of_run(self.config_file)
 
     def recorded(self) -> dict[str, Any]:
-        """The facts in config.yaml that are not settings."""
+        """Returns the facts in config.yaml that are not settings."""
         try:
             recorded = yaml.safe_load(self.config_file.read_bytes())[RECORD_KEY]
             _check_format_version(recorded["format"], self.path)
@@ -126,7 +131,8 @@ class RunFolder:
         lines = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
         whole = []
         for line in lines:
-            with suppress(ValueError):  # cut short by a crash
+            # A crash may have cut the last line short.
+            with suppress(ValueError):
                 whole.append(json.loads(line))
         return whole
 
@@ -136,34 +142,35 @@ class RunFolder:
 
     def rewind_metrics(self, step: int) -> None:
         """Drops what a later step wrote, since those steps will run again."""
-        kept = [
-            line
-            for line in self.metrics()
-            if step and line["step"] <= step and not {"test_loss", "average_bytes", "model_step"} & line.keys()
-        ]
+        earlier = [line for line in self.metrics() if line["step"] <= step] if step > 0 else []
+        kept = [line for line in earlier if _WRITTEN_AT_THE_END.isdisjoint(line)]
         atomic.write_text(self.metrics_file, "".join(map(_json_line, kept)))
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints_folder / f"step-{step:08d}"
 
-    def replica_path(self, worker: int, name: str) -> Path:
-        """Where a worker keeps its own state for the checkpoint whose manifest gives this name."""
-        return self.path / "replicas" / f"worker-{worker}" / name
+    def replica_path(self, rank: int, name: str) -> Path:
+        """Returns where a rank keeps its own state for the checkpoint whose manifest gives this name."""
+        return self.path / "replicas" / f"worker-{rank}" / name
 
     def replicas(self) -> list[tuple[int, Path]]:
-        """Each saved state of a worker on this disk, whole or not, with that worker's number."""
-        paths = self.path.glob("replicas/worker-*/*step-*")
-        return [(int(found[1]), path) for path in paths if (found := re.fullmatch(r"worker-(\d+)", path.parent.name))]
+        """Returns each saved state of a rank on this disk, whole or not, with that rank."""
+        states = []
+        for path in self.path.glob("replicas/worker-*/*step-*"):
+            rank = path.parent.name.removeprefix("worker-")
+            if rank.isdecimal():
+                states.append((int(rank), path))
+        return states
 
     def paths_file(self, machine: int) -> Path:
         return self.path / "paths" / f"machine-{machine}.json"
 
     def checkpoint_folders(self) -> list[Path]:
-        """Not a user's own copies, under other names."""
+        """Returns the folders that are named as checkpoints are, which leaves out a user's own copies."""
         return [path for path in self.checkpoints_folder.glob("step-*") if re.fullmatch(r"step-\d{8,}", path.name)]
 
     def checkpoints(self, report: bool = False) -> list[Checkpoint]:
-        """Those whose files all have their full size, oldest first."""
+        """Returns the checkpoints whose files all have their full size, oldest first."""
         whole = []
         for path in self.checkpoint_folders():
             try:
@@ -257,12 +264,14 @@ def _set_aside_users_files(checkpoint: Checkpoint) -> None:
 
 
 def checksums(folder: Path) -> dict[str, int]:
-    """The CRC-32 of each file of tensors."""
+    """Returns the CRC-32 of each file of tensors."""
     found = {}
     for path in folder.rglob("*.safetensors"):
+        checksum = 0
         with path.open("rb") as file:
-            pieces = iter(partial(file.read, 2**22), b"")
-            found[path.relative_to(folder).as_posix()] = reduce(lambda crc, piece: zlib.crc32(piece, crc), pieces, 0)
+            for piece in iter(partial(file.read, 2**22), b""):
+                checksum = zlib.crc32(piece, checksum)
+        found[path.relative_to(folder).as_posix()] = checksum
     return found
 
 
@@ -275,7 +284,8 @@ def _open_checkpoint(path: Path) -> Checkpoint:
         manifest = json.loads((path / MANIFEST).read_bytes())
         _check_format_version(manifest["format"], path)
         for name, written_bytes in manifest["files"].items():
-            if (found_bytes := (path / name).stat().st_size) != written_bytes:
+            found_bytes = (path / name).stat().st_size
+            if found_bytes != written_bytes:
                 raise _Damaged(f"{name} has {found_bytes:,} of its {written_bytes:,} bytes")
     except OSError as error:
         raise _Damaged(f"cannot read {Path(error.filename).name}") from None
@@ -290,7 +300,7 @@ def _check_format_version(version: int, path: Path) -> None:
 
 
 def _json_line(line: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity."""
+    """Writes a number that is not finite as null, since JSON has no NaN or infinity."""
     finite = {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
     }

@@ -40,15 +40,20 @@ Shards = Iterator[dict[str, Tensor]]
 
 
 class CheckpointManager:
-    """Every worker calls all but `is_due`."""
+    """Decides when a run's checkpoints are due, and writes, rotates and restores them."""
 
     def __init__(self, context: RunContext, engine: Engine, folder: RunFolder, base_revision: str | None) -> None:
-        self._context, self._engine, self._folder, self._base_revision = context, engine, folder, base_revision
-        self._config, self._comm = portable(context.config), engine.comm
+        self._context = context
+        self._engine = engine
+        self._folder = folder
+        self._base_revision = base_revision
+        self._config = portable(context.config)
+        self._comm = engine.comm
         self._layout = [engine.plan.replicas, *engine.plan.stage_starts]
-        self._saved: tuple[int, float | None] = (0, None)  # the step and its held-out loss
+        self._saved_step = 0
+        self._saved_eval_loss: float | None = None
         self._due_at = time.monotonic() + save_interval_seconds(self._config.saving)
-        # Only the first worker writes these.
+        # Only the first rank writes these: the files beside the weights, and tensors that the model never runs.
         self._description = Description({}, {})
         self._unused: Mapping[str, LazyTensor] = {}
         with self._comm.raise_on_all_ranks():
@@ -58,8 +63,10 @@ class CheckpointManager:
                 self._unused = unused_tensors(context.source, dtype)
 
     def restore(self, saved: Checkpoint, same_weights: bool) -> None:
-        """`same_weights` is whether all workers have loaded the same model."""
-        self._saved, replicas = (saved.step, saved.eval_loss), saved.manifest["replicas"]
+        """Gives the engine a checkpoint's state. `same_weights` is whether all ranks have loaded the same model."""
+        self._saved_step = saved.step
+        self._saved_eval_loss = saved.eval_loss
+        replicas = saved.manifest["replicas"]
         if replicas and replicas["layout"] == self._layout:
             rank = self._comm.world.rank
             path = self._folder.replica_path(rank, replicas["name"])
@@ -93,6 +100,7 @@ class CheckpointManager:
             restore(saved, self._engine, with_weights=True)
 
     def is_due(self, step: int, eval_loss: float | None) -> bool:
+        """Whether to save after this step: by its number, for a new best loss, or by time. Only the first rank asks."""
         saving = self._config.saving
         if not saving.keep:
             return False
@@ -105,12 +113,14 @@ class CheckpointManager:
         return time.monotonic() > self._due_at
 
     def save(self, step: int, eval_loss: float | None, scaler: LossScaler) -> None:
-        folder, started = self._folder, time.monotonic()
-        if step == 0 or self._saved == (step, eval_loss):
+        """Writes the checkpoint of this step or, if it is there already, adds its held-out loss."""
+        folder = self._folder
+        started = time.monotonic()
+        if step == 0 or (step == self._saved_step and eval_loss == self._saved_eval_loss):
             return
         if self._comm.is_main:
             atomic.sync(folder.metrics_file)
-        if self._saved[0] != step:
+        if step != self._saved_step:
             facts = {
                 "guard": scaler.as_saved(),
                 "settings": fixed_settings(self._config),
@@ -119,12 +129,14 @@ class CheckpointManager:
             training = self._training(step, eval_loss)
             path = folder.checkpoint_path(step)
             save_checkpoint(path, self._engine, self._description, training, self._unused, facts)
-            if self._unused:  # they may have come from an older checkpoint, which is about to be removed
+            # These may have been read from an older checkpoint, which is about to be removed.
+            if self._unused:
                 self._unused = open_tensors(path, self._unused)
             self._due_at = time.monotonic() + save_interval_seconds(self._config.saving, time.monotonic() - started)
-        elif self._comm.is_main:  # only its score is new
+        elif self._comm.is_main:
             folder.score_checkpoint(step, eval_loss)
-        self._saved = step, eval_loss
+        self._saved_step = step
+        self._saved_eval_loss = eval_loss
 
     def save_result(self, step: int, eval_loss: float | None) -> None:
         training = self._training(step, eval_loss)
@@ -135,23 +147,28 @@ class CheckpointManager:
             note(f"{file.with_suffix('')} was written anew. As it was before, it is now {file.name}.")
 
     def rotate(self, keep: int, step: int) -> None:
-        folder, comm, names = self._folder, self._comm, None
+        """Removes old checkpoints, and then the replicas' own states that no remaining checkpoint names."""
+        folder = self._folder
+        comm = self._comm
+        names = None
         with comm.raise_on_all_ranks():
             if comm.is_main:
                 folder.rotate(keep, step)
                 names = [(each.manifest["replicas"] or {}).get("name") for each in folder.checkpoints()]
         names = comm.broadcast_object(names)
-        for worker, path in folder.replicas():
-            is_left_over = comm.is_main and worker >= len(comm.world)  # from a run on more workers
-            if path.name not in names and (worker == comm.world.rank or is_left_over):
+        for rank, path in folder.replicas():
+            # The first rank also clears up after ranks that only an earlier, larger layout had.
+            is_left_over = comm.is_main and rank >= len(comm.world)
+            if path.name not in names and (rank == comm.world.rank or is_left_over):
                 atomic.discard(path)
 
     def _save_replicas(self, step: int) -> dict[str, Any]:
         """Returns what the checkpoint's manifest must say of them."""
         world = self._comm.world
-        # The name ties the workers' files to this very checkpoint, not to another of the same step.
+        # The name ties the ranks' files to this very checkpoint, not to another of the same step.
         name = self._comm.broadcast_object(f"{self._folder.checkpoint_path(step).name}-{secrets.token_hex(4)}")
-        save_replica(path := self._folder.replica_path(world.rank, name), self._engine)
+        path = self._folder.replica_path(world.rank, name)
+        save_replica(path, self._engine)
         return {"name": name, "layout": self._layout, "checksums": world.all_gather_object(checksums(path))}
 
     def _training(self, step: int, eval_loss: float | None) -> TrainingMetadata:
@@ -173,9 +190,11 @@ def save_checkpoint(
     facts: Mapping[str, Any],
 ) -> None:
     """Where the replicas differ, it holds the mean of their weights and the first one's optimizer state."""
-    weights, state = engine.params.model_shapes, engine.params.state_shapes
+    weights = engine.params.model_shapes
+    state = engine.params.state_shapes
     mean_seed = mean_seed_at(training.step) if engine.replicas_differ else None
-    weight_files, state_files = _files(weights), _files(state)
+    weight_files = _files(weights)
+    state_files = _files(state)
     with _collecting(engine, weight_files + state_files, mean_seed) as shards:
         if engine.comm.is_main:
             with _new_folder(path, weights | state) as folder:
@@ -188,6 +207,7 @@ def save_checkpoint(
 def save_result(
     path: Path, engine: Engine, description: Description, training: TrainingMetadata, unused: Mapping[str, LazyTensor]
 ) -> None:
+    """Writes model/, under the tensor names that the model's family is published with."""
     weights = engine.params.model_shapes
     files = save.published_files(weights)
     with _collecting(engine, files, None) as shards:
@@ -198,22 +218,26 @@ def save_result(
 
 
 def restore(checkpoint: Checkpoint, engine: Engine, with_weights: bool) -> None:
-    """The first worker reads, and hands out. A model that was loaded from the checkpoint has its weights already."""
-    params, comm = engine.params, engine.comm
-    for folder, shapes in {
-        "optimizer": params.state_shapes,
-        "": params.model_shapes if with_weights else {},
-    }.items():
-        with comm.raise_on_all_ranks():
-            tensors = open_tensors(checkpoint.path / folder, shapes) if comm.is_main else {}
-        for name, like in shapes.items():
-            whole = tensors[name].read() if comm.is_main else torch.empty(like.shape, dtype=like.dtype)
-            comm.world.broadcast(whole.view(-1).view(torch.uint8))
-            params.load_full_tensor(name, whole)
+    """Loads the optimizer's state. A model that was loaded from this checkpoint has its weights already."""
+    _load_and_broadcast(checkpoint.path / "optimizer", engine.params.state_shapes, engine)
+    if with_weights:
+        _load_and_broadcast(checkpoint.path, engine.params.model_shapes, engine)
+
+
+def _load_and_broadcast(folder: Path, shapes: Mapping[str, Tensor], engine: Engine) -> None:
+    """The first rank reads each whole tensor, and every rank keeps its own part of it."""
+    comm = engine.comm
+    with comm.raise_on_all_ranks():
+        tensors = open_tensors(folder, shapes) if comm.is_main else {}
+    for name, like in shapes.items():
+        whole = tensors[name].read() if comm.is_main else torch.empty(like.shape, dtype=like.dtype)
+        # It travels as bytes, since gloo cannot send every type.
+        comm.world.broadcast(whole.view(-1).view(torch.uint8))
+        engine.params.load_full_tensor(name, whole)
 
 
 def save_replica(path: Path, engine: Engine) -> None:
-    """What only this worker knows, on its own disk: sending it would cost more than training does."""
+    """Saves what only this rank knows on its own disk, since sending it would cost more than training does."""
     shapes, tensor_named = engine.replica_state()
     files = _files(shapes)
     with engine.comm.raise_on_all_ranks(), _new_folder(path, shapes) as folder:
@@ -221,8 +245,9 @@ def save_replica(path: Path, engine: Engine) -> None:
 
 
 def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> bool:
-    """False, with nothing changed, unless every worker finds its own."""
-    shapes, saved = engine.replica_state()[0], {}
+    """Loads this rank's own state. Returns False, with nothing changed, unless every rank finds its own."""
+    shapes, _ = engine.replica_state()
+    saved = {}
     with suppress(ShoestringError):
         saved = open_tensors(path, shapes) if checksums(path) == written else {}
     if not all(engine.comm.world.all_gather_object(bool(saved))):
@@ -232,17 +257,21 @@ def restore_replica(path: Path, engine: Engine, written: Mapping[str, int]) -> b
 
 
 def mean_seed_at(step: int) -> int:
+    """Returns the seed with which the replicas' mean is rounded, so that a checkpoint and the result agree."""
     return derive_seed(step, "mean")
 
 
 def _files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
-    return list(map(list, save.in_shards(({name: tensor} for name, tensor in tensors.items()), CHECKPOINT_FILE_BYTES)))
+    """Returns the names of the tensors that go in each file."""
+    singles = ({name: tensor} for name, tensor in tensors.items())
+    return [list(shard) for shard in save.in_shards(singles, CHECKPOINT_FILE_BYTES)]
 
 
 @contextmanager
 def _collecting(engine: Engine, files: list[list[str]], mean_seed: int | None) -> Iterator[Shards]:
-    """Yields each file's tensors in turn. The workers stay in step even if the first one fails to write them."""
-    buffers = dict(engine.layered.model.named_buffers())  # a mask among them may hold infinities
+    """Yields each file's tensors in turn. The ranks stay in step even if the first one fails to write them."""
+    # Buffers are not checked, since a mask among them may hold infinities.
+    buffers = dict(engine.layered.model.named_buffers())
     collected = ({name: engine.params.full_tensor(name, mean_seed) for name in names} for names in files)
 
     def checked() -> Shards:
@@ -250,6 +279,7 @@ def _collecting(engine: Engine, files: list[list[str]], mean_seed: int | None) -
             save.check_finite({name: tensor for name, tensor in shard.items() if name not in buffers})
             yield shard
 
+    # Each tensor is gathered by all ranks together, so every rank must go through the ones that are left.
     with engine.comm.raise_on_all_ranks():
         try:
             yield checked()

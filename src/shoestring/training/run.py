@@ -272,7 +272,7 @@ def _run_with_retry(
         # A step that fails halfway has updated some layers and not others, so the weights are loaded again.
         del trainer
         gc.collect()
-        torch.cuda.empty_cache()
+        context.estimate.plan.backend.empty_cache()
         checkpoint = folder.newest_intact()
         source = source_at(checkpoint, context.config, recorded)
         context = replace(context, estimate=replan(remedy, context.estimate), source=source)
