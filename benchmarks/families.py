@@ -3,7 +3,7 @@
     python benchmarks/families.py RESULTS_FOLDER [TYPE ...]
 
 Each type's default config is cut to a few layers and planned at its full width. It is then narrowed, saved as a
-checkpoint with random weights, and trained for two steps on packed rows with its weights parked. The losses, gradient
+checkpoint with random weights, and trained for two steps on packed rows with its weights offloaded. The losses, gradient
 norms and weights must be those of a plain loop over one document at a time, and the result must have the checkpoint's
 tensor names. A refusal counts only if it comes before any weight is read.
 

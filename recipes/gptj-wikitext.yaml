@@ -1,4 +1,4 @@
-# GPT-J-6B on WikiText-2, sharded over two GPUs and parked in RAM, in a fixed order. Needs the datasets extra.
+# GPT-J-6B on WikiText-2, sharded over two GPUs and offloaded in RAM, in a fixed order. Needs the datasets extra.
 #   shoestring train --config recipes/gptj-wikitext.yaml
 model: EleutherAI/gpt-j-6b
 data: Salesforce/wikitext:wikitext-2-raw-v1   # its validation split is the held-out data

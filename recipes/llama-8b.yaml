@@ -1,4 +1,4 @@
-# Every parameter of Llama-3.1-8B on one 24 GB card. What does not fit is parked in RAM; plan says how much.
+# Every parameter of Llama-3.1-8B on one 24 GB card. What does not fit is offloaded in RAM; plan says how much.
 #   shoestring plan --config recipes/llama-8b.yaml
 #   shoestring train --config recipes/llama-8b.yaml
 model: meta-llama/Llama-3.1-8B   # gated: accept its terms, then run hf auth login

@@ -49,7 +49,8 @@ def test_the_dependencies_are_what_the_code_imports():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported.update(name.partition(".")[0] for name in names)
-    imported -= {*sys.stdlib_module_names, "shoestring", *EXTRAS.values()}
+    # `compression` joins the standard library in Python 3.14.
+    imported -= {*sys.stdlib_module_names, "compression", "shoestring", *EXTRAS.values()}
     providers = packages_distributions()
     assert {canonicalize_name(providers[module][0]) for module in imported} == {
         canonicalize_name(Requirement(line).name) for line in PROJECT["dependencies"]
