@@ -23,7 +23,7 @@ import numpy as np
 
 from shoestring.data.cache import cache_folder, digest, entry
 from shoestring.data.jsons import is_conversation
-from shoestring.data.readers import _without_filler
+from shoestring.data.readers import without_filler
 from shoestring.data.sources import DataSource, file_digest, local_file
 from shoestring.data.splits import SPLIT_NAMES, Split, dataset_splits, describe_dataset_splits
 from shoestring.errors import UserError
@@ -200,7 +200,7 @@ def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
 
     for row in dataset:
         # A null inside a JSON column is the user's own. In other columns Arrow put it there.
-        yield _without_filler(row) | {column: row[column] for column in json_columns if column in row}
+        yield without_filler(row) | {column: row[column] for column in json_columns if column in row}
 
 
 def _leaf_features(feature: Any) -> Iterator[Any]:

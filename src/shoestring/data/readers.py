@@ -78,7 +78,7 @@ def read_file(raw: BinaryIO, name: str, settings: DataConfig, stats: ReadStats) 
         return
     if kind in ("parquet", "arrow"):
         raw.seek(0)
-        yield from enumerate(map(_without_filler, _arrow_rows(raw, kind)), 1)
+        yield from enumerate(map(without_filler, _arrow_rows(raw, kind)), 1)
         return
 
     sample = head
@@ -177,8 +177,8 @@ def _arrow_rows(raw: BinaryIO, kind: Format) -> Iterator[dict[str, Any]]:
         raise Unreadable(str(error)) from None
 
 
-def _without_filler(value: Any, depth: int = 0) -> Any:
+def without_filler(value: Any, depth: int = 0) -> Any:
     """Arrow gives every object of a column the keys of all the others, as null. Rows and turns may keep them."""
     if isinstance(value, dict):
-        return {key: _without_filler(item, depth + 1) for key, item in value.items() if depth < 2 or item is not None}
-    return [_without_filler(item, depth) for item in value] if isinstance(value, list) else value
+        return {key: without_filler(item, depth + 1) for key, item in value.items() if depth < 2 or item is not None}
+    return [without_filler(item, depth) for item in value] if isinstance(value, list) else value

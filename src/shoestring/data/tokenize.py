@@ -4,6 +4,7 @@ From a source's files to the texts that are tokenized, with an account of what h
 """
 
 import gc
+import hashlib
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,6 +55,7 @@ class RenderedText(NamedTuple):
     closes: bool = True
     continues: bool = False  # An earlier draft holds an earlier reply of the same conversation.
     repeated_chars: int = 0  # So many characters at the start are also in that draft.
+    turns_hash: int = 0
 
 
 def place_name(files: Sequence[File], place: SourceLocation) -> str:
@@ -159,12 +161,15 @@ class RecordReader:
         for change in changes:
             self.stats.count(change, place)
 
-        yield RenderedText(place, *passages[0])
+        turns_hash = _turns_hash(conversation)
+        yield RenderedText(place, *passages[0], turns_hash=turns_hash)
         for earlier, (text, replies) in pairwise(passages):
             repeated = ""
             if self.settings.score == "all":
                 repeated = commonprefix([earlier.text, text[: replies[0][0]]])  # noqa: RUF071
-            yield RenderedText(place, text, replies, continues=True, repeated_chars=len(repeated))
+            yield RenderedText(
+                place, text, replies, continues=True, repeated_chars=len(repeated), turns_hash=turns_hash
+            )
 
     def _noting_specials(self, text: str) -> str:
         if self.encoder.holds_special(text):
@@ -183,6 +188,16 @@ def _opened(file: File) -> Iterator[tuple[BinaryIO, int]]:
         raise UserError(f"{file.name}:{error.args[0]}: {error.args[1]}") from None
     except DAMAGE as error:
         raise UserError(f"Cannot read {file.name}: {error}.") from None
+
+
+def _turns_hash(conversation: Conversation) -> int:
+    """Hashes what is said, so that conversations which differ only in their system prompt or tools count as copies."""
+    summed = hashlib.blake2b(digest_size=8)
+    for message in conversation.messages:
+        if message["role"] != "system":
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            summed.update(f"{message['role']}\0{message['content'].strip()}\0{calls}\0".encode("utf-8", "replace"))
+    return int.from_bytes(summed.digest(), "big")
 
 
 def _checked(blocks: Iterable[str]) -> Iterator[str]:
@@ -205,6 +220,7 @@ RECORD = np.dtype(
         ("is_chat", "?"),
         ("checksum", "u4"),
         ("continues", "?"),
+        ("turns_hash", "u8"),
     ]
 )
 _BATCH_CHARS = 2**20
@@ -227,7 +243,17 @@ def encoded(reading: RecordReader) -> Iterator[tuple[NDArray[np.uint32], NDArray
             checksum = crc32(view[start : start + length], checksum)
             open_tokens, start = open_tokens + length, start + length
             if draft.closes:
-                records.append((open_tokens, lead, *draft.place, draft.replies is not None, checksum, draft.continues))
+                records.append(
+                    (
+                        open_tokens,
+                        lead,
+                        *draft.place,
+                        draft.replies is not None,
+                        checksum,
+                        draft.continues,
+                        draft.turns_hash,
+                    )
+                )
                 open_tokens = checksum = 0
         yield tokens, np.array(records, RECORD)
 
