@@ -16,7 +16,7 @@ def run_in_turn(comm, invocations):
     """Starts or resumes each run in turn. Where there is a step to stop at, the last worker alone gets the signal."""
     for run, settings, stop_step in invocations:
         if stop_step:
-            signals = [signal.SIGTERM] * (comm.world.rank == len(comm.world) - 1)
+            signals = [signal.SIGTERM] if comm.world.rank == len(comm.world) - 1 else []
             stopped = pytest.raises(shoestring.ShoestringError, match=f"Saved step {stop_step}\\.")
             with signalled_at(stop_step, *signals), stopped:
                 train_on(comm, out=run, **settings)
@@ -24,7 +24,7 @@ def run_in_turn(comm, invocations):
             train_on(comm, out=run, **settings)
         else:
             resume_on(comm, run, **settings)
-        comm.world.all_gather_object(None)
+        comm.barrier()
 
 
 def call_until_rename(name, function, args, settings):

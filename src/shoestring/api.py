@@ -58,7 +58,7 @@ def steps(
 
     Leaving the loop early closes the generator, which saves a checkpoint and the model. `resume` goes on from there.
     """
-    from shoestring.training.run import run_steps
+    from shoestring.training.workers import run_steps
 
     config = _load_config(model, data, settings)
     if _continues_a_run(config):

@@ -1,70 +1,75 @@
-"""The trial exchange between GPUs, and starting again without peer-to-peer copies when it fails."""
+"""The trial exchange between GPUs, and turning off peer-to-peer copies when it fails."""
 
-import io
-import json
 import os
 import sys
-import threading
 from unittest import mock
 
 import pytest
-import torch
+import torch.distributed as dist
+from ranks import DEVICE, on_workers
 
 from shoestring import ShoestringError
-from shoestring.config.settings import ParallelConfig
-from shoestring.distributed import groups, launch
+from shoestring.distributed import rendezvous
 from shoestring.distributed.groups import Group, ProcessGroups
-from shoestring.training import workers
-
-# A worker on a board where nothing arrives unless the variable is set, or on one where nothing ever does.
-STAND_IN_WORKER = """
-import json, os, pathlib, sys
-job = json.loads(sys.stdin.readline())
-works = os.environ.get("NCCL_P2P_DISABLE") == "1" and job["curable"]
-outcome = {"result": {"again": job["again"]}} if works else {"cannot_exchange": True}
-pathlib.Path(job["outcome"]).write_text(json.dumps(outcome))
-"""
 
 
-def first_of_two(sum_over_gpus, other_succeeds=True):
-    group = Group(ranks=(0, 1))
-    group.sum = sum_over_gpus
-    group.share = lambda value: [value, other_succeeds]
-    return group
+@pytest.fixture(autouse=True)
+def own_environment():
+    with mock.patch.dict(os.environ):
+        os.environ.pop("NCCL_P2P_DISABLE", None)
+        yield
 
 
-def test_the_trial_fails_on_a_hang_on_wrong_values_and_on_another_workers_failure(monkeypatch):
-    cpu, released = torch.device("cpu"), threading.Event()
-    assert groups.can_exchange(first_of_two(lambda own: own + 2), cpu)
-    assert not groups.can_exchange(first_of_two(lambda own: own), cpu)
-    assert not groups.can_exchange(first_of_two(lambda own: own + 2, other_succeeds=False), cpu)
-    monkeypatch.setattr(groups, "_TRIAL_SECONDS_A_WORKER", 0.05)
-    assert not groups.can_exchange(first_of_two(lambda own: own + 2 * released.wait()), cpu)
-    released.set()
+@pytest.fixture
+def trial_runs(monkeypatch):
+    """Returns a function that puts a line of Python in the place of the trial."""
+
+    def trial_runs(code):
+        monkeypatch.setattr(rendezvous, "python_command", lambda *_: [sys.executable, "-S", "-c", code])
+
+    return trial_runs
 
 
-def test_a_worker_whose_gpus_cannot_exchange_says_so_instead_of_training(tmp_path, monkeypatch):
-    job = {"seat": vars(groups.RankInfo(0, 2, 0, 2, "")), "on_gpu": True, "outcome": str(tmp_path / "outcome.json")}
-    monkeypatch.setattr(io, "FileIO", lambda *_, **__: io.BytesIO(json.dumps(job).encode()))
-    monkeypatch.setattr(sys, "stdin", mock.Mock())
-    monkeypatch.setattr(workers, "_heed_the_supervisor", lambda *_: None)
-    monkeypatch.setattr(os, "_exit", lambda _status: None)
-    monkeypatch.setattr(groups.RankInfo, "join", lambda *_: ProcessGroups(first_of_two(lambda own: own)))
-    monkeypatch.setattr(torch.cuda, "set_device", lambda _device: None)
-    monkeypatch.setattr(torch, "full", lambda shape, value, device: torch.zeros(shape) + value)
-    workers.main()
-    assert json.loads((tmp_path / "outcome.json").read_text()) == {"cannot_exchange": True}
+def first_of_two(other_passes=True):
+    world = Group(ranks=(0, 1))
+    world.all_gather_object = lambda value: [value, other_passes]
+    return ProcessGroups(world, local_rank=0, local_size=2)
 
 
-def test_the_workers_start_again_without_peer_to_peer_copies(tmp_path, monkeypatch, capsys):
-    (tmp_path / "stand_in_worker.py").write_text(STAND_IN_WORKER)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delenv("NCCL_P2P_DISABLE", raising=False)
+def test_the_real_trial_passes_between_sound_devices():
+    assert on_workers(2, rendezvous._trial_passes_everywhere, DEVICE) == [True, True]
 
-    def supervise(curable):
-        return launch.supervise("stand_in_worker", {"curable": curable}, 2, ParallelConfig(max_restarts=0), [])
 
-    assert supervise(curable=True) == {"again": False}
+def test_the_trial_checks_the_sum(monkeypatch, tmp_path):
+    monkeypatch.setattr(dist, "init_process_group", mock.Mock())
+    monkeypatch.setattr(dist, "destroy_process_group", mock.Mock())
+    monkeypatch.setattr(dist, "all_reduce", lambda values: values.add_(2))
+    assert rendezvous._trial_sum_is_right(str(tmp_path / "store"), 0, 2, "cpu")
+    monkeypatch.setattr(dist, "all_reduce", lambda values: values)
+    assert not rendezvous._trial_sum_is_right(str(tmp_path / "store"), 0, 2, "cpu")
+
+
+def test_the_trial_fails_on_a_hang_and_on_another_ranks_failure(trial_runs, monkeypatch):
+    trial_runs("pass")
+    assert rendezvous._trial_passes_everywhere(first_of_two(), "cuda")
+    assert not rendezvous._trial_passes_everywhere(first_of_two(other_passes=False), "cuda")
+    trial_runs("import time; time.sleep(60)")
+    monkeypatch.setattr(rendezvous, "_TRIAL_START_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "_TRIAL_SECONDS_PER_RANK", 0.05)
+    assert not rendezvous._trial_passes_everywhere(first_of_two(), "cuda")
+
+
+def test_peer_to_peer_copies_are_turned_off_only_if_they_fail(trial_runs, capsys):
+    trial_runs("pass")
+    rendezvous.avoid_broken_peer_to_peer(first_of_two(), "cuda")
+    assert "NCCL_P2P_DISABLE" not in os.environ
+    trial_runs("import os; os._exit('NCCL_P2P_DISABLE' not in os.environ)")
+    rendezvous.avoid_broken_peer_to_peer(first_of_two(), "cuda")
+    assert os.environ["NCCL_P2P_DISABLE"] == "1"
     assert "through RAM" in capsys.readouterr().err
+
+
+def test_gpus_that_cannot_exchange_at_all_say_so_instead_of_training(trial_runs):
+    trial_runs("raise SystemExit(1)")
     with pytest.raises(ShoestringError, match="even with NCCL_P2P_DISABLE=1"):
-        supervise(curable=False)
+        rendezvous.avoid_broken_peer_to_peer(first_of_two(), "cuda")

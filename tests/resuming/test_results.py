@@ -17,7 +17,7 @@ import shoestring
 from shoestring.config import Config
 from shoestring.run_dir import RunFolder
 from shoestring.training.evaluate import Score
-from shoestring.training.run import run_steps
+from shoestring.training.workers import run_steps
 
 
 @pytest.mark.parametrize(("steps", "most_steps"), [(1, 1), (6, 6), (200, 40)])

@@ -1,16 +1,15 @@
-"""A worker's place among the others, and joining them.
+"""The groups in which the ranks of a run talk, and their collectives. In a group of one, these do nothing.
 
-The workers of a run and the groups that they talk in. With one worker every exchange does nothing.
+Objects travel as JSON and never as pickles, so a message from another machine cannot run code.
 """
 
 import json
 import os
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,23 +18,41 @@ from torch.profiler import record_function
 
 from shoestring.errors import ShoestringError
 
+# A rank that keeps the others waiting this long has hung. It allows for compiling, and for a slow link.
+COLLECTIVE_TIMEOUT = timedelta(minutes=20)
+# This applies only where the others wait for a rank that prepares data, loads the weights or saves.
+SOLO_WORK_TIMEOUT = timedelta(hours=2)
+# It tells the workers that shoestring launches through torchelastic from those of `torchrun`.
+OWN_RUN_ID = "shoestring-one-machine"
+
+
+def under_torchrun() -> bool:
+    """Says whether this process is one of several ranks that the user's own launcher started."""
+    is_one_of_several = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return is_one_of_several and os.environ.get("TORCHELASTIC_RUN_ID") != OWN_RUN_ID
+
 
 @dataclass
 class Group:
-    ranks: tuple[int, ...] = (0,)
-    rank: int = 0  # this worker's place in it
-    handle: Any = None
+    """A process group that counts the bytes that this rank sends in it."""
+
+    ranks: tuple[int, ...] = (0,)  # These are the members' global ranks.
+    rank: int = 0  # This is an index into `ranks`.
+    handle: Any = None  # This is torch's `ProcessGroup`. A group of one has none.
     sent_bytes: int = 0
 
     def __len__(self) -> int:
         return len(self.ranks)
 
+    def count_sent(self, count_bytes: int) -> None:
+        """Adds to this rank's traffic. Code that talks on `handle` itself, as FSDP does, must call it too."""
+        self.sent_bytes += count_bytes
+
     @record_function("communication")
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """In place. Every member gets the same bits."""
+        """Sums `tensor` over the group in place, and returns it. Every rank gets the same bits."""
         if len(self) > 1:
-            self.sent_bytes += 2 * tensor.nbytes * (len(self) - 1) // len(self)
-            dist.all_reduce(tensor, group=self.handle)
+            self.all_reduce_async(tensor).wait()
         return tensor
 
     def all_reduce_async(self, tensor: Tensor) -> Any:
@@ -43,182 +60,114 @@ class Group:
         self.count_sent(2 * tensor.nbytes * (len(self) - 1) // len(self))
         return dist.all_reduce(tensor, group=self.handle, async_op=True)
 
-    def count_sent(self, count_bytes: int) -> None:
-        """Adds to this rank's traffic. Code that talks on `handle` itself, as FSDP does, must call it too."""
-        self.sent_bytes += count_bytes
-
     def all_reduce_max(self, numbers: Sequence[int]) -> list[int]:
+        """Returns the largest value that any rank has at each position of `numbers`."""
         return self.all_gather(torch.tensor(numbers, dtype=torch.int32)).amax(0).tolist()
-
-    def all_gather_async(self, whole: Tensor, piece: Tensor) -> Any:
-        self.sent_bytes += piece.nbytes * (len(self) - 1)
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in torch 2.13
-        return all_gather(whole.view(-1), piece.reshape(-1), group=self.handle, async_op=True)
 
     @record_function("communication")
     def all_gather(self, piece: Tensor) -> Tensor:
-        """Every member's piece, stacked."""
+        """Returns every rank's `piece`, stacked as `[ranks, *piece.shape]`."""
         if len(self) == 1:
             return piece[None]
         whole = piece.new_empty((len(self), *piece.shape))
-        self.all_gather_async(whole, piece).wait()
+        self.count_sent(piece.nbytes * (len(self) - 1))
+        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # torch 2.13 renamed it.
+        all_gather(whole.view(-1), piece.reshape(-1), group=self.handle)
         return whole
 
     @record_function("communication")
     def all_to_all(self, parts: Tensor) -> Tensor:
-        """Sends row i to member i, and returns the rows that came, in the members' order."""
-        self.sent_bytes += parts.nbytes * (len(self) - 1) // len(self)
+        """Sends row i of `parts` `[ranks, ...]` to rank i. In the result, row i is what rank i sent here."""
+        self.count_sent(parts.nbytes * (len(self) - 1) // len(self))
         received = torch.empty_like(parts)
         dist.all_to_all_single(received, parts, group=self.handle)
         return received
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """From the first member, in place."""
+        """Overwrites `tensor` with that of the group's first rank, and returns it."""
         if len(self) > 1:
             dist.broadcast(tensor, self.ranks[0], group=self.handle)
         return tensor
 
     def all_gather_object(self, value: Any) -> list[Any]:
-        """Every member's value. They travel as JSON, never as a pickle."""
+        """Returns every rank's `value`, which must be something that JSON can hold."""
         if len(self) == 1:
             return [value]
         text = json.dumps(value).encode()
         longest = int(self.all_gather(torch.tensor([len(text)])).max())
-        texts = self.all_gather(torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8))
-        return [json.loads(row.numpy().tobytes()) for row in texts]
+        padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
+        return [json.loads(row.numpy().tobytes()) for row in self.all_gather(padded)]
 
 
 @dataclass(frozen=True)
 class ProcessGroups:
-    """Worker `rank` holds stage `rank % stages` of replica `rank // stages`."""
+    """All the groups of one rank. Rank r holds pipeline stage `r % stages` of replica `r // stages`.
+
+    The default is a run on one rank. `dp`, `dp_async` and `pp` are groups of one until `build_groups` is called.
+    """
 
     world: Group = field(default_factory=Group)
     local_rank: int = 0
-    local_size: int = 1  # workers on this machine
-    dp: Group = field(default_factory=Group)  # this stage in every replica
-    dp_async: Group = field(default_factory=Group)  # the same workers, for messages that overlap the compute
-    pp: Group = field(default_factory=Group)  # this replica's stages
-    patience: timedelta | None = None
+    local_size: int = 1  # This many ranks are on this machine.
+    world_patient: Group = field(default_factory=Group)  # This is all ranks again, with `SOLO_WORK_TIMEOUT`.
+    dp: Group = field(default_factory=Group)  # These ranks hold the same stage in every replica.
+    dp_async: Group = field(default_factory=Group)  # These are the same ranks, for messages from another thread.
+    pp: Group = field(default_factory=Group)  # These ranks hold the stages of this replica.
 
     @property
     def is_main(self) -> bool:
-        """The first worker alone prints and writes the run folder."""
+        """Rank 0 alone prints and writes the run folder."""
         return self.world.rank == 0
 
     @property
     def sent_bytes(self) -> int:
-        return sum(getattr(self, name).sent_bytes for name in ("world", "dp", "dp_async", "pp"))
+        return sum(group.sent_bytes for group in (self.world, self.world_patient, self.dp, self.dp_async, self.pp))
 
     def build_groups(self, stages: int) -> "ProcessGroups":
-        size, rank = len(self.world), self.world.rank
-
-        def own_group(members: list[range]) -> Group:
-            ranks = next(tuple(each) for each in members if rank in each)
-            handle = (
-                dist.new_subgroups_by_enumeration(list(map(list, members)), self.patience)[0]
-                if len(ranks) > 1
-                else None
-            )
-            return Group(ranks, ranks.index(rank), handle)
-
-        across = [range(stage, size, stages) for stage in range(stages)]
-        along = [range(first, first + stages) for first in range(0, size, stages)]
+        """Returns a copy with the groups for pipelines of `stages` ranks. Every rank calls it."""
+        size = len(self.world)
+        ranks_by_stage = [list(range(stage, size, stages)) for stage in range(stages)]
+        ranks_by_replica = [list(range(first, first + stages)) for first in range(0, size, stages)]
         return replace(
             self,
-            dp=own_group(across),
-            dp_async=own_group(across),
-            pp=own_group(along),
+            dp=self._own_subgroup(ranks_by_stage),
+            dp_async=self._own_subgroup(ranks_by_stage),
+            pp=self._own_subgroup(ranks_by_replica),
         )
 
     def broadcast_object(self, value: Any) -> Any:
+        """Returns the `value` of rank 0 on every rank."""
         return self.world.all_gather_object(value if self.is_main else None)[0]
+
+    def barrier(self) -> None:
+        """Returns once every rank has called it. It waits long enough for a rank that is still saving."""
+        self.world_patient.all_gather_object(None)
 
     @contextmanager
     def raise_on_all_ranks(self) -> Iterator[None]:
-        """A mistake that any worker finds in here is raised on all, so that none waits for it or tries again."""
-        failure = None
+        """Raises on every rank a `ShoestringError` that the body raises on any, so that none waits for it in vain.
+
+        The ranks wait for each other at the end, and for long enough that slow work by one of them belongs in here.
+        """
+        own_error = None
         try:
             yield
         except ShoestringError as error:
-            failure = error
-        for rank, found in enumerate(self.world.all_gather_object(failure and (str(failure), failure.exit_status))):
-            if found and failure:
-                raise failure
-            if found:
-                raise ShoestringError.with_status(f"Worker {rank}: {found[0]}" if rank else found[0], found[1])
+            own_error = error
+        own_report = (str(own_error), own_error.exit_status) if own_error else None
+        reports = self.world_patient.all_gather_object(own_report)
+        if own_error:
+            raise own_error
+        for rank, report in enumerate(reports):
+            if report:
+                message, exit_status = report
+                raise ShoestringError.with_status(f"Worker {rank}: {message}" if rank else message, exit_status)
 
-
-COLLECTIVE_TIMEOUT = timedelta(hours=2)  # a worker may wait this long while another prepares data or saves
-_TRIAL_SECONDS_A_WORKER = 30.0  # the trial includes NCCL's start, which takes longer on more GPUs
-_LONGEST_TRIAL_SECONDS = 240.0
-_TRIAL_VALUES = 2**18
-
-
-def under_torchrun() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
-
-
-@dataclass(frozen=True)
-class RankInfo:
-    """It holds for one attempt."""
-
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    meeting: str  # a file on one machine; under torchrun, a prefix in its store
-
-    @classmethod
-    def for_this_process(cls, local_size: int, meeting: str) -> list[Self]:
-        """All of them or, under torchrun, the one that it gave out."""
-        if not under_torchrun():
-            return [cls(rank, local_size, rank, local_size, meeting) for rank in range(local_size)]
-        rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        return [cls(rank, size, local_rank, local_size, meeting)]
-
-    def join(self, on_gpu: bool) -> ProcessGroups:
-        if under_torchrun():
-            address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-            store: dist.Store = dist.PrefixStore(self.meeting, dist.TCPStore(*address, timeout=COLLECTIVE_TIMEOUT))
-        else:
-            store = dist.FileStore(self.meeting, self.size)
-        if on_gpu:
-            torch.cuda.set_device(self.local_rank)
-        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-        try:
-            dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.size, timeout=COLLECTIVE_TIMEOUT
-            )
-        except RuntimeError as error:
-            if self.size == self.local_size or "connectFullMesh" not in str(error):
-                raise
-            raise ShoestringError(
-                f"Worker {self.rank} cannot connect to the others from {os.environ.get('GLOO_SOCKET_IFNAME')}. Let the "
-                "machines reach each other on every port, and name the interface between them with --interface."
-            ) from error
-        return ProcessGroups(
-            Group(tuple(range(self.size)), self.rank), self.local_rank, self.local_size, patience=COLLECTIVE_TIMEOUT
-        )
-
-
-def can_exchange(world: Group, device: torch.device) -> bool:
-    """Tries one small sum over all the workers' devices. Every worker calls this, and gets the same answer.
-
-    Some boards claim that their GPUs can reach each other's memory, and then NCCL hangs or delivers wrong values.
-    After a failure the process must end, because the trial may still be running.
-    """
-    succeeded = threading.Event()
-
-    def trial() -> None:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        own = torch.full((_TRIAL_VALUES,), world.rank + 1.0, device=device)
-        expected = sum(range(1, len(world) + 1))
-        if (world.all_reduce(own) == expected).all():
-            succeeded.set()
-
-    world.all_gather_object(None)  # this goes over gloo, and starts every worker's clock at the same time
-    thread = threading.Thread(target=trial, daemon=True)
-    thread.start()
-    thread.join(min(_TRIAL_SECONDS_A_WORKER * len(world), _LONGEST_TRIAL_SECONDS))
-    return all(world.all_gather_object(succeeded.is_set()))
+    def _own_subgroup(self, partition: list[list[int]]) -> Group:
+        """Opens a group for each list of ranks, as torch requires of every rank, and returns the one that holds us."""
+        ranks = next(ranks for ranks in partition if self.world.rank in ranks)
+        handle = None
+        if len(ranks) > 1:
+            backend = dist.get_backend(self.world.handle)
+            handle, _ = dist.new_subgroups_by_enumeration(partition, COLLECTIVE_TIMEOUT, backend)
+        return Group(tuple(ranks), ranks.index(self.world.rank), handle)

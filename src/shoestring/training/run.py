@@ -1,7 +1,7 @@
 """Starting a run or resuming one, and trying again with another plan if the first fails on the real machine.
 
 Every rank goes through the same steps, and the first one keeps the run folder. A run is a generator of its steps, which
-`start_run` and `resume_run` drive to the end, and which `run_steps` hands to the user.
+`start_run` and `resume_run` drive to the end, and which `workers.run_steps` hands to the user.
 """
 
 import gc
@@ -18,7 +18,6 @@ import torch
 from shoestring.compat import is_compiler_failure
 from shoestring.config import Config
 from shoestring.config.file import DEFAULTS_KEY
-from shoestring.device import restoring_allocator_limit
 from shoestring.distributed.groups import ProcessGroups
 from shoestring.errors import ShoestringError, UserError
 from shoestring.modeling.resolve import find_model
@@ -57,20 +56,6 @@ def resume_run(
 ) -> Result:
     """`settings` are only those that the user gave to `resume`."""
     return _run_to_the_end(resumed_run(folder, settings, comm, attempt or Attempt()))
-
-
-def run_steps(config: Config, resume_with: Mapping[str, Any] | None = None) -> Steps:
-    """Trains in this process, and yields each step. Closing the generator saves a checkpoint and model/.
-
-    Given `resume_with`, it goes on with the run that `config` names as its folder, under those settings.
-    """
-    if (config.workers.workers or 1) > 1:
-        raise UserError("`steps` trains in the calling process, so it takes one worker. For several, use `train`.")
-    comm = ProcessGroups()
-    with restoring_allocator_limit():
-        if resume_with is None:
-            return (yield from new_run(config, comm, Attempt()))
-        return (yield from resumed_run(RunFolder.to_create(config), resume_with, comm, Attempt()))
 
 
 def _run_to_the_end(steps: Steps) -> Result:

@@ -1,30 +1,23 @@
-"""One of several worker processes, as the supervisor runs it: `python -m shoestring.training.workers`.
+"""Decides where a run's steps are taken: in this process alone, on workers that it launches, or under `torchrun`.
 
-Running `train` or `resume` in this process or, with several workers, in one process each.
+On every rank the work is the same call into `run.py`. This module is also the main module of the launched workers.
 """
 
-import io
-import json
-import os
-import signal
-import sys
-import threading
 import time
-import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, Literal
 
-import torch
+import psutil
 from pydantic import TypeAdapter
 
-from shoestring import atomic
 from shoestring.config import Config
-from shoestring.device import has_nccl, prefer_expandable_segments, restoring_allocator_limit
-from shoestring.distributed.groups import ProcessGroups, RankInfo, can_exchange, under_torchrun
-from shoestring.distributed.launch import SAVING_GRACE_SECONDS, supervise
-from shoestring.errors import ShoestringError, UserError
+from shoestring.device import Device, has_nccl, restoring_allocator_limit
+from shoestring.distributed import launch
+from shoestring.distributed.groups import ProcessGroups, under_torchrun
+from shoestring.distributed.rendezvous import RankInfo, check_interface
+from shoestring.errors import UserError
 from shoestring.planner.hardware import COSTS, free_host_bytes
 from shoestring.planner.plan import ParallelDims, gpu_shortage, local_workers, visible_gpus
 from shoestring.run_dir import RunFolder
@@ -35,55 +28,157 @@ from shoestring.training.run import remedy_for
 from shoestring.training.stopping import stop_requests
 from shoestring.training.trainer import Result
 
+Command = Literal["train", "resume"]
+
 
 @restoring_allocator_limit()
 def train(config: Config) -> Result:
-    if _runs_alone(config):
-        if visible_gpus(config) > 1 and not has_nccl():
-            note("Only the first GPU is used, since this build of torch has no NCCL to join them.")
-        return run.start_run(config, ProcessGroups())
-    folder = RunFolder.to_create(config)
-    if not under_torchrun():  # there, it is for the first machine to say
+    """Starts a new run on as many ranks as the config or `torchrun` asks for."""
+    if under_torchrun():
+        return _run_under_torchrun("train", RunFolder.to_create(config), config.flat(), config)
+    if local_workers(config) > 1:
+        folder = RunFolder.to_create(config)
         folder.check_unused()
-    return _on_workers("train", folder, config.flat(), config)
+        return _run_on_workers("train", folder, config.flat(), config)
+    if visible_gpus(config) > 1 and not has_nccl():
+        note("Only the first GPU is used, since this build of torch has no NCCL to join them.")
+    return run.start_run(config, ProcessGroups())
 
 
 @restoring_allocator_limit()
 def resume(folder: RunFolder, settings: Mapping[str, Any]) -> Result:
-    """`settings` are only those that were given."""
-    is_elsewhere = under_torchrun() and not folder.exists  # only the first machine need have the folder
-    config = Config.load(**settings) if is_elsewhere else with_changes(folder.config(), settings)
-    if _runs_alone(config):
-        return run.resume_run(folder, settings, ProcessGroups())
-    return _on_workers("resume", folder, settings, config)
+    """Continues a run. `settings` are only those that the user gave this time."""
+    config = config_to_resume(folder, settings)
+    if under_torchrun():
+        return _run_under_torchrun("resume", folder, settings, config)
+    if local_workers(config) > 1:
+        return _run_on_workers("resume", folder, settings, config)
+    return run.resume_run(folder, settings, ProcessGroups())
 
 
-def _runs_alone(config: Config) -> bool:
-    return not under_torchrun() and local_workers(config) == 1
+def run_steps(config: Config, resume_with: Mapping[str, Any] | None = None) -> run.Steps:
+    """Trains in this process, and yields each step. Closing the generator saves a checkpoint and model/.
+
+    Given `resume_with`, it goes on with the run that `config` names as its folder, under those settings.
+    """
+    if not under_torchrun() and (config.workers.workers or 1) > 1:
+        raise UserError(
+            "`steps` trains in the calling process, so it takes one worker. "
+            "For several, use `train`, or start the script with torchrun."
+        )
+    folder = RunFolder.to_create(config)
+    with restoring_allocator_limit(), joined_ranks(config) as comm:
+        attempt = _current_attempt(comm)
+        if resume_with is not None:
+            return (yield from run.resumed_run(folder, resume_with, comm, attempt))
+        if _continues_after_restart(comm, folder):
+            return (yield from run.resumed_run(folder, config.flat(), comm, attempt))
+        return (yield from run.new_run(config, comm, attempt))
 
 
-def _on_workers(
-    command: Literal["train", "resume"], folder: RunFolder, settings: Mapping[str, Any], config: Config
-) -> Result:
-    count = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if under_torchrun() else local_workers(config)
-    option = "torchrun's --nproc-per-node" if under_torchrun() else "--workers"
-    if shortage := gpu_shortage(config, count, option):
-        raise UserError(shortage)
-    gpus = visible_gpus(config)
+def config_to_resume(folder: RunFolder, settings: Mapping[str, Any]) -> Config:
+    """Returns enough of the config to start the ranks. Under `torchrun`, only the first machine has the run folder."""
+    if under_torchrun() and not folder.exists:
+        return Config.load(**settings)
+    return with_changes(folder.config(), settings)
+
+
+@contextmanager
+def joined_ranks(config: Config) -> Iterator[ProcessGroups]:
+    """Yields the groups of a run in this process: those of all ranks under `torchrun`, and otherwise of one."""
     if not under_torchrun():
-        ParallelDims.of(config, count, count)  # refuses a bad layout without waiting for the workers to start
-        _refuse_unless_they_can_start(count, on_gpu=gpus > 0)
-    if gpus:
-        prefer_expandable_segments()
-    job = {"command": command, "folder": folder.path, "settings": settings, "on_gpu": gpus > 0, "began_at": time.time()}
+        yield ProcessGroups()
+        return
+    _check_enough_gpus(config, RankInfo.from_environment().local_size, "torchrun's --nproc-per-node")
+    with launch.joined_under_torchrun(_device(config), config.workers.interface, remedy_for) as comm:
+        if comm.local_rank == 0 and not comm.is_main:
+            note(f"Joined as worker {comm.world.rank} of {len(comm.world)}. The first machine shows the progress.")
+        with _quiet_unless_main(comm):
+            yield comm
+
+
+def _current_attempt(comm: ProcessGroups) -> run.Attempt:
+    """Returns what a run in this process takes over from before a restart by `torchrun`. Every rank calls it."""
+    remedies = comm.world.all_gather_object(launch.remedy_before_restart())
+    remedy = next((remedy for remedy in remedies if remedy), None)
+    torchrun = psutil.Process().parent() if launch.torchrun_restarts() else None
+    began_at = torchrun.create_time() if torchrun else time.time()
+    return run.Attempt(began_at, remedy)
+
+
+def _continues_after_restart(comm: ProcessGroups, folder: RunFolder) -> bool:
+    """Says whether `torchrun` has restarted a new run that had already made its folder. Every rank calls it."""
+    was_restarted = any(comm.world.all_gather_object(launch.torchrun_restarts() > 0))
+    return comm.broadcast_object(was_restarted and folder.exists)
+
+
+def _run_under_torchrun(command: Command, folder: RunFolder, settings: Mapping[str, Any], config: Config) -> Result:
+    from torch.distributed.elastic.multiprocessing.errors import record
+
+    @record
+    def join_and_run() -> Result:
+        with joined_ranks(config) as comm:
+            attempt = _current_attempt(comm)
+            if command == "resume" or _continues_after_restart(comm, folder):
+                return run.resume_run(folder, settings, comm, attempt)
+            return run.start_run(config, comm, attempt)
+
+    result = join_and_run()
+    assert result is not None  # `record` gives None only if the function calls `sys.exit(0)`.
+    return result
+
+
+def _run_on_workers(command: Command, folder: RunFolder, settings: Mapping[str, Any], config: Config) -> Result:
+    # These mistakes are refused without waiting for the workers to start.
+    count = local_workers(config)
+    _check_enough_gpus(config, count, "--workers")
+    ParallelDims.of(config, count, count)
+    _check_ram_to_start(count, _device(config))
+    check_interface(config.workers.interface)
+
+    arguments = {"command": command, "folder": folder.path, "settings": dict(settings), "began_at": time.time()}
+    job = launch.Job(arguments, _device(config))
     with stop_requests(quiet=True) as signals:
-        result = supervise("shoestring.training.workers", job, count, config.workers, signals)
+        result = launch.launch_workers(__name__, job, count, config.workers.max_restarts, signals)
     return TypeAdapter(Result).validate_python(result)
 
 
-def _refuse_unless_they_can_start(count: int, on_gpu: bool) -> None:
+def _run_job(job: launch.Job, comm: ProcessGroups) -> dict[str, Any]:
+    """Is what each worker of `_run_on_workers` does."""
+    folder = RunFolder(job.arguments["folder"])
+    settings = job.arguments["settings"]
+    attempt = run.Attempt(job.arguments["began_at"], job.remedy)
+    with _quiet_unless_main(comm):
+        # A new run that failed before it had made its folder starts again instead.
+        continues = comm.broadcast_object(job.is_restart and folder.exists)
+        if job.arguments["command"] == "resume" or continues:
+            return asdict(run.resume_run(folder, settings, comm, attempt))
+        return asdict(run.start_run(Config.load(**settings), comm, attempt))
+
+
+@contextmanager
+def _quiet_unless_main(comm: ProcessGroups) -> Iterator[None]:
+    was_quiet = notes.quiet
+    notes.quiet = was_quiet or not comm.is_main
+    try:
+        yield
+    finally:
+        notes.quiet = was_quiet
+
+
+def _device(config: Config) -> Device:
+    return "cuda" if visible_gpus(config) else "cpu"
+
+
+def _check_enough_gpus(config: Config, local_size: int, option: str) -> None:
+    shortage = gpu_shortage(config, local_size, option)
+    if shortage:
+        raise UserError(shortage)
+
+
+def _check_ram_to_start(count: int, device: Device) -> None:
     """The workers make the plan, but too many of them would use up the RAM before they got that far."""
-    needed_bytes = count * COSTS["cuda" if on_gpu else "cpu"].process_bytes
+    needed_bytes = count * COSTS[device].process_bytes
     free_bytes = free_host_bytes(running_workers=0)
     if needed_bytes > free_bytes:
         raise UserError(
@@ -92,58 +187,5 @@ def _refuse_unless_they_can_start(count: int, on_gpu: bool) -> None:
         )
 
 
-def main() -> None:
-    orders = io.FileIO(sys.stdin.fileno(), closefd=False)  # unbuffered, so that reading the job swallows nothing more
-    job, orphaned = json.loads(orders.readline()), threading.Event()
-    threading.Thread(target=_heed_the_supervisor, args=(orders, orphaned), daemon=True).start()
-    comm = None
-    outcome: dict[str, Any]
-    try:
-        seat = RankInfo(**job["seat"])
-        comm = seat.join(job["on_gpu"])
-        if job["on_gpu"] and not can_exchange(comm.world, torch.device("cuda", seat.local_rank)):
-            outcome = {"cannot_exchange": True}
-        else:
-            outcome = {"result": asdict(_work(job, comm))}
-    except ShoestringError as error:
-        outcome = {"mistake": str(error), "status": error.exit_status}
-    except Exception as error:
-        outcome = {"crash": traceback.format_exc(), "time": time.time(), "remedy": remedy_for(error)}
-    if orphaned.is_set():
-        note(outcome.get("mistake") or outcome.get("crash") or "The run has finished.")
-    else:
-        atomic.write_text(Path(job["outcome"]), json.dumps(outcome, default=str))
-    sys.stderr.flush()
-    # A failure has the others ended, so one that they share is left to the first worker, which has the report to write.
-    # Closing the groups politely would wait for workers that may be dead.
-    os._exit("crash" in outcome or ("mistake" in outcome and (comm is None or comm.is_main)))
-
-
-def _work(job: dict[str, Any], comm: ProcessGroups) -> Result:
-    if comm.local_rank == 0 and not comm.is_main:
-        note(f"Joined as worker {comm.world.rank} of {len(comm.world)}. The first machine shows the progress.")
-    notes.quiet = not comm.is_main
-    folder = RunFolder(job["folder"])
-    attempt = run.Attempt(job["began_at"], next(filter(None, comm.world.all_gather_object(job["remedy"])), None))
-    if job["command"] == "resume" or comm.broadcast_object(job["again"] and folder.exists):
-        result = run.resume_run(folder, job["settings"], comm, attempt)
-    else:
-        result = run.start_run(Config.load(**job["settings"]), comm, attempt)
-    comm.world.all_gather_object(None)  # nobody leaves before the first worker has written everything
-    return result
-
-
-def _heed_the_supervisor(orders: io.FileIO, orphaned: threading.Event) -> None:
-    """A further line asks for a stop. The end of the pipe means that the supervisor is gone."""
-    if orders.readline():
-        signal.raise_signal(signal.SIGTERM)  # which saves, as Ctrl-C does, but is quiet while the worker is starting
-        orders.readall()
-        # torchrun kills the supervisor 30 seconds after Ctrl-C, and a large model takes longer than that to save.
-        orphaned.set()
-        note(f"The launcher has ended. Process {os.getpid()} goes on until this step is saved.")
-        time.sleep(SAVING_GRACE_SECONDS)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    main()
+    launch.run_worker(_run_job, remedy_for)
