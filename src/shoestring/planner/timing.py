@@ -154,7 +154,12 @@ def _traffic(stage: Workload, plan: Plan, weights: int, states: int, inputs: int
     state_bytes = sum(stage.offloaded_state_bytes(states)) * stage.active_share / plan.shards
     blocks_without_backward = max(0, lowest - 1)
     saved_inputs = max(0, min(inputs, stage.model.blocks) - blocks_without_backward)
+    is_last_input_offloaded = saved_inputs > 0 and inputs >= stage.model.blocks
+    # The last block's input is written out too, but it has not yet left the device when backward needs it.
+    fetched_inputs = saved_inputs - 1 if is_last_input_offloaded and not is_pipelined else saved_inputs
     hidden_values = stage.batch.rows * plan.seq_len * stage.model.width
-    input_bytes = saved_inputs * hidden_values * plan.working_dtype(plan.stored_dtype).itemsize
-    round_trip_bytes = state_bytes + input_bytes
-    return Traffic(forward_in, backward_in + round_trip_bytes, sum(written_bytes) + round_trip_bytes)
+    input_bytes = hidden_values * plan.working_dtype(plan.stored_dtype).itemsize
+
+    backward_in += state_bytes + fetched_inputs * input_bytes
+    out = sum(written_bytes) + state_bytes + saved_inputs * input_bytes
+    return Traffic(forward_in, backward_in, out)
