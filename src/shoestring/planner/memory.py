@@ -107,11 +107,12 @@ class ActivationMemory:
         self._working_size = plan.working_dtype(plan.stored_dtype).itemsize
         self._compute_size = DTYPES[plan.compute].itemsize
         self._is_all_bf16 = self._working_size < FP32_BYTES
-        # A weight needs a working copy if it is stored as a shard, or in a narrower type.
-        needs_copy = plan.sharded or self._working_size > stage.stored_value_bytes
-        self._copy_size = self._working_size if needs_copy else 0
-        # Shards are gathered for the whole prefetch window. A weight is widened only for the layer that is running.
-        self._window_copy_size = _WINDOW_LAYERS * self._copy_size if plan.sharded else self._copy_size
+        # A weight needs a working copy if it is stored as a shard, and another if it is stored in a narrower type.
+        self._gathered_size = stage.stored_value_bytes if plan.sharded else 0
+        self._widened_size = self._working_size if self._working_size > stage.stored_value_bytes else 0
+        self._copy_size = self._gathered_size + self._widened_size
+        # Replicas reduce a layer's gradient during the next layer's backward, so its update comes one layer late.
+        self._update_lag = 1 if plan.replicas > 1 else 0
 
         self._microbatch_tokens = plan.micro_rows * plan.seq_len
         self._microbatch_input = self._microbatch_tokens * model.width * self._working_size
@@ -154,46 +155,52 @@ class ActivationMemory:
 
     def _while_evaluating(self) -> float:
         largest_group = max(group.parameters for group in self._stage.param_groups)
-        at_block = self._largest_saved + 2 * largest_group * self._window_copy_size
+        working_copies = largest_group * (_WINDOW_LAYERS * self._gathered_size + 2 * self._widened_size)
+        at_block = self._largest_saved + working_copies
         at_head = self._logits() + self._head_weights()
         fetched_weights = sum(sorted(self._fetched_weights)[-_WINDOW_LAYERS:])
         hidden_states = _HIDDEN_STATES_IN_USE * self.group_input
-        whole_model_copy = 0 if self._plan.layerwise else self._stage.used_parameters * self._window_copy_size
+        whole_model_copy = 0 if self._plan.layerwise else self._stage.used_parameters * self._copy_size
         return max(at_head, at_block) + fetched_weights + hidden_states + self._masks() + whole_model_copy
 
     def _at_head(self) -> float:
         parameters = self._model.head_parameters
         has_several_chunks = self._has_several_microbatches or self._plan.head_tokens < self._microbatch_tokens
-        new_gradient = self._new_gradient(parameters)
+        new_gradient = parameters * self._working_size
 
         # Three moments follow one another. The logits exist with their gradient. Then that gradient makes the weight's.
         # Then, if there are several chunks, the first two gradients of the weight meet to be summed.
         at_loss = self._logits()
         at_weight_gradient = self._logits() / 2 + new_gradient
         at_first_sum = 2 * new_gradient if has_several_chunks else 0
-        temporaries = max(at_loss, at_weight_gradient, at_first_sum)
+        temporaries = max(at_loss, at_weight_gradient, at_first_sum, self._start_of_reduction(-1))
 
         saved = self._saved_activations(self._model.blocks)
         gradient_sum = self._gradient_sum(parameters) if has_several_chunks else 0
         hidden_states = _HIDDEN_STATES_IN_USE * self._microbatch_input
         fetched = sum(self._fetched_weights[-2:]) + self._fetched_states[-1]
-        return saved + self._head_weights() + temporaries + gradient_sum + hidden_states + fetched
+        weights = self._head_weights() + self._gathered(-2)
+        return saved + weights + temporaries + gradient_sum + hidden_states + fetched
 
     def _at_block(self, layer: int) -> float:
         group = self._stage.param_groups[layer]
-        temporaries = self._block_temporaries(layer)
+        during_backward = self._block_temporaries(layer) + self._reduction_in_flight(layer + 1)
+        temporaries = max(during_backward, self._start_of_reduction(layer))
         gradient_sum = self._gradient_sum(group.trained) if self._has_several_microbatches else 0
         # The head's part of a tied table's gradient waits for the embedding's part.
         tied_gradient = self._gradient_sum(self._model.tied_parameters)
 
-        fetched_weights = sum(self._fetched_weights[layer - 1 : layer + 2])
+        updated_layer = layer + self._update_lag
+        fetched_weights = sum(self._fetched_weights[layer - 1 : updated_layer + 2])
         if layer == self._model.blocks:  # The head was the previous layer.
             fetched_weights += self._fetched_tied_table
-        # The previous layer's state is still being written back. Only the embedding's is fetched ahead.
-        fetched_states = self._fetched_states[layer] + self._fetched_states[layer + 1]
+        # The state of the layer updated before is still being written back. Only the embedding's is fetched ahead.
+        fetched_states = sum(self._fetched_states[updated_layer : updated_layer + 2])
         if layer == 1:
             fetched_states += self._fetched_states[0]
-        working_copies = group.parameters * self._window_copy_size
+        working_copies = self._widened(layer) + sum(map(self._gathered, (layer - 1, layer, layer + 1)))
+        if self._plan.sharded:  # FSDP frees the previous layer's widened copy only with its gathered one.
+            working_copies += self._widened(layer + 1)
 
         gradients = gradient_sum + tied_gradient
         window = fetched_weights + fetched_states + working_copies
@@ -201,7 +208,7 @@ class ActivationMemory:
 
     def _block_temporaries(self, layer: int) -> float:
         """What one micro-batch's backward through the block makes and frees again."""
-        new_gradient = self._new_gradient(self._stage.param_groups[layer].trained)
+        new_gradient = self._stage.param_groups[layer].trained * self._working_size
         is_recomputed = layer <= self._plan.recomputed_blocks
         recomputed = self._largest_saved if is_recomputed else 0
         if not self._is_fused:
@@ -218,11 +225,12 @@ class ActivationMemory:
     def _at_embedding(self) -> float:
         group = self._stage.param_groups[0]
         gradient_sum = self._gradient_sum(group.trained)
-        reduction_buffer = FP32_BYTES * group.trained if self._plan.replicas > 1 else 0
+        reduction = max(self._reduction_in_flight(1), self._start_of_reduction(0))
         hidden_states = _HIDDEN_STATES_IN_USE * self._microbatch_input
-        fetched = sum(self._fetched_weights[:2]) + sum(self._fetched_states[:2])
-        working_copy = group.parameters * min(self._window_copy_size, FP32_BYTES)
-        return self._saved_activations(0) + gradient_sum + reduction_buffer + hidden_states + fetched + working_copy
+        layers = 2 + self._update_lag
+        fetched = sum(self._fetched_weights[:layers]) + sum(self._fetched_states[:layers])
+        working_copies = self._widened(0) + self._gathered(0) + self._gathered(1)
+        return self._saved_activations(0) + gradient_sum + reduction + hidden_states + fetched + working_copies
 
     def _throughout(self) -> float:
         """What is held at every moment of a training step."""
@@ -240,7 +248,7 @@ class ActivationMemory:
         whole_model = 0
         if not plan.layerwise:
             new_gradient_size = self._working_size if self._has_several_microbatches else 0
-            whole_model = stage.used_parameters * (new_gradient_size + min(self._window_copy_size, FP32_BYTES))
+            whole_model = stage.used_parameters * (new_gradient_size + self._copy_size)
 
         update_temporaries = 0
         if not self._is_fused:
@@ -287,10 +295,30 @@ class ActivationMemory:
         autocast_size = self._compute_size if self._plan.autocasts else 0
         return self._model.head_parameters * (autocast_size + self._copy_size) + self._fetched_tied_table
 
-    def _new_gradient(self, parameters: int) -> int:
-        """One micro-batch's gradient. Reducing it among replicas takes a copy to send and one to receive."""
-        copies = 3 if self._plan.replicas > 1 else 1
-        return copies * parameters * self._working_size
+    def _gathered(self, layer: int) -> int:
+        """A layer's weights, gathered from the shards."""
+        return self._stage.param_groups[layer].parameters * self._gathered_size
+
+    def _widened(self, layer: int) -> int:
+        """A layer's weights in fp32, where they are stored in bf16 but not computed with in it."""
+        return self._stage.param_groups[layer].parameters * self._widened_size
+
+    def _start_of_reduction(self, layer: int) -> int:
+        """A layer's whole gradient is cast to the working type, and copied into the buffer that replicas reduce."""
+        if self._plan.replicas == 1:
+            return 0
+        is_cloned = self._plan.sharded and self._plan.backend.process_group_backend == "gloo"
+        copies = 3 if is_cloned else 2  # gloo's reduce-scatter works on a clone of that buffer.
+        return copies * self._stage.param_groups[layer].trained * self._working_size
+
+    def _reduction_in_flight(self, layer: int) -> float:
+        """The buffers in which a layer's gradient is reduced while the next layer's backward runs."""
+        plan = self._plan
+        if plan.replicas == 1:
+            return 0
+        sent = self._stage.param_groups[layer].trained * self._working_size
+        own_shard = sent / plan.shards if plan.sharded else 0
+        return sent + own_shard
 
     def _gradient_sum(self, parameters: int) -> int:
         """A sum of gradients in fp32, unless `_throughout` has counted it."""
