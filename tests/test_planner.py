@@ -6,7 +6,8 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from runs import assert_same, command, train
+from runs import PLAIN, assert_same, command, train
+from tiny import save_tiny_model
 from transformers import GPTJConfig, LlamaConfig
 
 import shoestring
@@ -85,13 +86,13 @@ def test_memory_to_spare_goes_to_resident_state_and_less_recomputation(configs):
     assert not (large.plan.offloaded_states or large.plan.offloaded_inputs or large.plan.recomputed_blocks)
 
 
-def test_every_block_parks_its_share_and_the_embedding_last():
+def test_every_block_offloads_its_share_and_the_embedding_last():
     blocks = [{f"{block}.small": 1, f"{block}.large": 5, f"{block}.middle": 4} for block in range(3)]
-    units = [{"embedding": 10}, *blocks, {}]
-    assert [sorted(select_offloaded(units, count)) for count in (0, 1)] == [[], ["0.large", "1.large"]]
-    assert select_offloaded(units, 2) == {"0.large", "1.large", "2.large", "0.middle", "1.middle"}
-    assert select_offloaded(units, 3) == {name for block in blocks for name in block}
-    assert select_offloaded(units, 4) == select_offloaded(units, 5) == select_offloaded(units, 3) | {"embedding"}
+    groups = [{"embedding": 10}, *blocks, {}]
+    assert [sorted(select_offloaded(groups, count)) for count in (0, 1)] == [[], ["0.large", "1.large"]]
+    assert select_offloaded(groups, 2) == {"0.large", "1.large", "2.large", "0.middle", "1.middle"}
+    assert select_offloaded(groups, 3) == {name for block in blocks for name in block}
+    assert select_offloaded(groups, 4) == select_offloaded(groups, 5) == select_offloaded(groups, 3) | {"embedding"}
 
 
 def test_a_refusal_names_the_shortfall_and_a_remedy_that_works(configs):
@@ -178,8 +179,6 @@ def test_a_first_step_that_runs_out_of_memory_starts_again_cleanly(llama, chats,
 
 
 def test_a_machine_with_no_compiler_still_trains(tmp_path, chats, capsys):
-    from tiny import save_tiny_model
-
     model = save_tiny_model(tmp_path / "model", hidden_size=64)
     torch.compiler.reset()
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
@@ -237,3 +236,12 @@ def test_workers_that_have_yet_to_start_hold_no_ram(llama, chats, tmp_path, caps
     assert "It fits" not in printed and "It would fit with --workers" in printed
     with pytest.raises(shoestring.UserError, match="does not fit: 32 workers"):
         train(llama, chats, tmp_path / "run", device="cpu", workers=32)
+
+
+def test_a_checkpoint_is_planned_with_the_prediction_layer_that_it_carries(tmp_path):
+    plain = shoestring.plan(save_tiny_model(tmp_path / "plain"), **PLAIN).workload
+    carrying = shoestring.plan(save_tiny_model(tmp_path / "carrying", num_nextn_predict_layers=1), **PLAIN).workload
+    block_values = sum(shape.numel() for shape in plain.model.shapes[1].values())
+    joining_values = 2 * plain.model.width**2
+    assert carrying.checkpoint_bytes - plain.checkpoint_bytes == 4 * (block_values + joining_values)
+    assert carrying.result_bytes - plain.result_bytes == 4 * (block_values + joining_values)

@@ -9,25 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_GRAPHS_PER_FUNCTION = 64  # kinds of block, masks and number formats each add one; torch's default is 8
+_GRAPHS_PER_FUNCTION = 64  # Kinds of block, masks and number formats each add one. torch's default is 8.
 
 
 def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """An embedding's rows and their gradients, with repeats. The public way first sums them, in bf16."""
+    """Returns an embedding's row numbers (tokens,) and their gradients (tokens, width), with repeats.
+
+    The public way first sums the repeats, in bf16.
+    """
     return gradient._indices()[0], gradient._values()
 
 
 def prepare_compiler() -> None:
+    """Lifts the limits at which torch would stop compiling without saying so."""
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _GRAPHS_PER_FUNCTION)
-    # transformers' wrapper around attention sets a context variable. Without this, torch would refuse it inside a
-    # checkpoint, and run the whole block uncompiled in silence.
+    # transformers' wrapper around attention sets a context variable. Without this, torch would refuse it under
+    # activation checkpointing, and run the whole block uncompiled.
     if hasattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
         config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
 
 def any_length(tensor: Tensor) -> Tensor:
-    """One compiled graph then serves every size of its first dimension."""
+    """Marks the tensor so that one compiled graph serves every size of its first dimension."""
     torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
 
@@ -39,7 +43,7 @@ def is_compiler_failure(error: BaseException) -> bool:
 
 
 def start_tracing_marks(on_gpu: bool) -> None:
-    """`record_function` marks and the GPU's kernels. The public profiler cannot leave out every operator."""
+    """Traces only `record_function` marks and the GPU's kernels. The public profiler cannot leave out operators."""
     wanted = torch.autograd.profiler.profile(use_kineto=True, use_device="cuda" if on_gpu else None)
     arguments: Any = wanted.config(), wanted.kineto_activities
     torch.autograd._prepare_profiler(*arguments)
@@ -51,12 +55,12 @@ def stop_tracing() -> Any:
 
 
 def tensor_without_values(kind: Any, like: Tensor) -> Any:
-    """Of a subclass whose `__torch_dispatch__` takes every operation."""
+    """Returns a tensor with no storage, of a subclass whose `__torch_dispatch__` takes every operation."""
     return Tensor._make_wrapper_subclass(kind, like.shape, like.stride(), dtype=like.dtype)
 
 
 def revert_weight_names(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The public way is `save_pretrained`, which needs the whole model at once."""
+    """Returns the tensors as checkpoints name them. The public way, `save_pretrained`, needs the whole model."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, tensors)
@@ -75,13 +79,14 @@ def renamer(model: Any) -> Callable[[str], str]:
 
 
 def cache_argument() -> str:
-    """The name under which `generate` passes a cache, which changed during version 5."""
+    """Returns the name under which `generate` passes a cache, which changed during version 5."""
     from transformers.generation.utils import ALL_CACHE_NAMES
 
     return ALL_CACHE_NAMES[0]
 
 
 def fp32_modules(model: Any) -> set[str]:
+    """Returns the names of the modules that transformers keeps in fp32, whatever type is asked for."""
     return set(model._keep_in_fp32_modules_strict or ())
 
 
@@ -90,7 +95,7 @@ def attention_name(config: Any) -> str:
 
 
 def name_attention(config: Any, name: str) -> None:
-    """Without transformers' check that the model supports it."""
+    """Sets the attention implementation, without transformers' check that the model supports it."""
     config._attn_implementation = name
 
 
@@ -99,7 +104,7 @@ def supports_flex(model: Any) -> bool:
 
 
 def unfused_gptj_attention(model: nn.Module) -> list[nn.Module]:
-    """GPT-J has only eager attention in the older releases of transformers 5."""
+    """Returns GPT-J's attention modules, which have only eager attention in older releases of transformers 5."""
     return [module for module in model.modules() if hasattr(module, "_attn") and hasattr(module, "scale_attn")]
 
 

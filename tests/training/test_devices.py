@@ -1,4 +1,4 @@
-"""Cards, drivers and builds that are not here, played by stand-ins for the answers that torch would give."""
+"""Cards, drivers and builds that are not here, played by stubs for the answers that torch would give."""
 
 import gc
 import importlib.machinery
@@ -26,9 +26,8 @@ from shoestring.config import Config
 from shoestring.engine.offload import CopyStreams, Disk
 from shoestring.modeling import attention
 from shoestring.training import resume, setup
-from shoestring.training import setup as loading
 
-pytestmark = pytest.mark.skipif(ON_GPU, reason="the stand-ins would hide a real GPU from torch")
+pytestmark = pytest.mark.skipif(ON_GPU, reason="the stubs would hide a real GPU from torch")
 
 MIB, GIB = 2**20, 2**30
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
@@ -333,7 +332,7 @@ def driver(monkeypatch):
     for name in ("Stream", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, lambda _device: None)
     yield driver
-    gc.collect()  # buffers are unpinned as they are freed, which must happen while the stand-ins are in place
+    gc.collect()  # buffers are unpinned as they are freed, which must happen while the stubs are in place
 
 
 def test_a_cap_on_pinned_memory_is_not_taken_for_the_gpus_memory(driver, capsys):
@@ -357,14 +356,14 @@ def test_the_disks_thread_uses_its_workers_gpu(driver, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("call", ["train", "eval", "interrupted"])
 def test_the_allocators_cap_ends_with_the_call(llama, chats, tmp_path, monkeypatch, call):
-    fractions, enforce = [0.9], loading.enforce
+    fractions, enforce = [0.9], setup.enforce
 
     def enforce_as_on_a_gpu(hardware):
         enforce(replace(hardware, device="cuda", gpu_budget_bytes=4 * GIB))
         if call == "interrupted":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(loading, "enforce", enforce_as_on_a_gpu)
+    monkeypatch.setattr(setup, "enforce", enforce_as_on_a_gpu)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (16 * GIB, 16 * GIB))
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)

@@ -16,7 +16,6 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 STORED_DTYPES = {"exact": torch.float32, "compact": torch.bfloat16}
 FP32_BYTES = 4
 DISK_STAGING_BYTES = 64 * 2**20
-UPDATE_SLICE_VALUES = {"cpu": 2**17, "cuda": 2**22}
 _GROUPS_TO_FILL_A_STAGE = 4  # With so many micro-batch groups for each stage, a pipeline is seldom idle.
 
 # A run's config.yaml and `plan --json` have these names for the plan's fields.
