@@ -18,6 +18,11 @@ DIGITS_TEXT = "a\n 12"
 KEPT = {
     "LICENSE": "Anyone may use this.",
     "NOTICE.txt": "Made by the publisher.",
+    "LICENSE-APACHE-2.0": "So may they use the code.",
+    "MODEL_LICENSE.pdf": "And the weights.",
+    "Qwen RESEARCH LICENSE AGREEMENT": "For research.",
+    "USE_POLICY.md": "Do no harm.",
+    "LICENSE.txt.guide": "That of a chunked model's guide.",
     "tokenizer.model": "a SentencePiece model",
     "preprocessor_config.json": '{"do_resize": true}',
     "processor_config.json": '{"patch_size": 4, "auto_map": {"AutoProcessor": "processing_own.OwnProcessor"}}',
@@ -37,6 +42,11 @@ LEFT_BEHIND = (
     "secrets.json",
     "my_script.py",
     ".env",
+    "DRIVER_LICENSE.jpg",
+    "DRIVER_LICENSE.pdf",
+    "LICENSE.key",
+    "NOTICE to staff - private.docx",
+    "NOTICE to staff.txt",
 )
 
 
@@ -123,6 +133,24 @@ def test_training_uses_the_tokens_of_the_published_tokenizer(published, pairs):
     prompt = f"<|im_start|>user\n{DIGITS_TEXT}<|im_end|>\n<|im_start|>assistant\n"
     expected = Tokenizer.from_file(str(published / "tokenizer.json")).encode(prompt).ids
     assert ids[: len(expected)].tolist() == expected
+
+
+@pytest.mark.parametrize("asks_for_bos", [True, False])
+def test_a_bos_that_only_the_settings_ask_for_is_trained_with_and_kept(asks_for_bos, published, tmp_path):
+    base = shutil.copytree(published, tmp_path / "base")
+    change_json(base / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", add_bos_token=asks_for_bos)
+    expected = Tokenizer.from_file(str(base / "tokenizer.json")).encode("ab").ids
+    assert len(expected) == 2
+    if asks_for_bos:
+        expected = [SPECIAL.index("<|im_start|>"), *expected]
+    (tmp_path / "text.txt").write_text("ab")
+    ((_, ids, _),) = shoestring.preview(base, tmp_path / "text.txt").examples()
+    assert ids[:-1].tolist() == expected
+
+    result = shoestring.export(base, tmp_path / "export").folder
+    assert Tokenizer.from_file(str(result / "tokenizer.json")).encode("ab").ids == expected
+    assert AutoTokenizer.from_pretrained(result)("ab")["input_ids"] == expected
+    assert read_json(result / "tokenizer_config.json")["add_bos_token"] == asks_for_bos
 
 
 def test_the_processor_and_licence_are_kept_and_nothing_stale_or_private(result):

@@ -77,7 +77,7 @@ AttentionInterface.register(NAME, _attend)
 AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
 
 
-Attention = Literal["own", "flex", "documents"]
+Attention = Literal["own", "default", "flex", "documents"]
 _FLEX, _FUNCTIONS = "flex_attention", AttentionInterface()
 _NARROWEST_FLEX_HEAD = 16
 FLEX_TILES = (32, 16)  # for heads too wide for torch's own tiles, from the fastest
@@ -136,7 +136,7 @@ def takes_ready_masks(model: PreTrainedModel) -> bool:
 
 
 def use_attention(model: PreTrainedModel, attention: Attention) -> None:
-    if attention != "own":
+    if attention in ("flex", "documents"):
         _switch(model, _FLEX if attention == "flex" else NAME)
 
 

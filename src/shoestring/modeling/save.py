@@ -1,15 +1,14 @@
-"""Writing the weights of a plain Hugging Face folder, a few tensors at a time.
+"""Writing a plain Hugging Face folder: the weights, a few tensors at a time, and the files that describe them.
 
-Everything in a model's folder but the weights: the base model's own files, with only what training changed.
-
-Saving a loaded config or tokenizer would give the form of the installed transformers, which other programs misread
-in silence. To transformers 4, for one, a config saved by version 5 has no `rope_theta`.
+Those files are the base model's own, with only what training changed. Saving a loaded config or tokenizer would give
+the form of the installed transformers, which other programs misread in silence. To transformers 4, for one, a
+config saved by version 5 has no `rope_theta`.
 """
 
 import copy
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatchcase
@@ -26,13 +25,22 @@ from yaml import YAMLError
 
 from shoestring.errors import ShoestringError
 from shoestring.modeling import hub
-from shoestring.modeling import tokenizer as version_4
 from shoestring.modeling.hub import loading
 from shoestring.modeling.lazy_load import LazyTensor, meta_copy, to_checkpoint_keys
 from shoestring.modeling.quantized import QUANTIZATION_KEYS
 from shoestring.modeling.resolve import ModelSource
-from shoestring.modeling.tokenizer import TOKENIZER_FILES, FileContents, amend_tokenizer_files, read_json, write_json
+from shoestring.modeling.tokenizer import (
+    TOKENIZER_FILES,
+    FileContents,
+    add_config_keys,
+    amend_tokenizer_files,
+    read_json,
+    write_json,
+)
 from shoestring.run_dir import TRAINING_FILE
+
+SHARD_BYTES = 2**30  # A shard may be copied once on its way to the disk.
+INDEX_FILE = "model.safetensors.index.json"
 
 # Files are taken by name, because a model's folder may also hold weights that are now stale, and a user's own files.
 _MODEL_FILES = (
@@ -42,18 +50,18 @@ _MODEL_FILES = (
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 )
-_LICENCE_FILES = (
-    "LICEN[CS]E*",
-    "*[-_ ]LICEN[CS]E*",
-    "[Ll]icen[cs]e",
-    "[Ll]icen[cs]e.md",
-    "[Ll]icen[cs]e.txt",
-    "NOTICE*",
-    "Notice",
-    "Notice.txt",
-    "COPYING*",
-    "*USE_POLICY*",
-    "USAGE_POLICY*",
+# A PDF must have one of the usual names, since "DRIVER_LICENSE.pdf" is more likely the user's than the model's.
+_LICENCE_FILE = re.compile(
+    r"""
+    (
+        ( (MODEL[-_ ])?LICEN[CS]ES? ([-_][A-Z0-9]+)* | [Ll]icen[cs]e | NOTICES? | Notice | COPYING (\.LESSER)?
+        | ([A-Z]+_)*(USE|USAGE)_POLICY
+        ) (\.md|\.txt|\.pdf)?
+    |   ([\w.\ -]+[-_\ ])? LICEN[CS]ES? ([-_\ ]([\w\ -]|\.\d)+)? (\.md|\.txt)?
+    )
+    (\.guide)?
+    """,
+    re.VERBOSE,
 )
 _LICENCE_KEYS = ("license", "license_name", "license_link")
 _RELATIVE_IMPORT = re.compile(rb"^\s*from\s+\.\s*(?:import\s+)?(\w+)", re.MULTILINE)
@@ -73,8 +81,9 @@ class TrainingMetadata:
 
     @classmethod
     def of(cls, source: ModelSource) -> Self | None:
-        # A size of H3 is neither a folder nor a repository.
-        path = source.home and hub.fetch_optional(source.name, source.revision, TRAINING_FILE)
+        if source.home is None:
+            return None
+        path = hub.fetch_optional(source.name, source.revision, TRAINING_FILE)
         if not path:
             return None
         with loading("file", str(path), (ValueError, TypeError)):
@@ -83,7 +92,7 @@ class TrainingMetadata:
 
 @dataclass(frozen=True)
 class Description:
-    """It is held in memory, since the folder that it came from may be gone before a run ends."""
+    """A model's files but its weights. They are held in memory, since their folder may be gone before a run ends."""
 
     files: FileContents
     licence: dict[str, Any]
@@ -104,15 +113,15 @@ class Description:
 def describe(
     source: ModelSource, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype
 ) -> Description:
-    """The files for `model`, which was loaded from `source` and is to be saved in `dtype`."""
+    """Returns the files for `model`, which was loaded from `source` and is to be saved in `dtype`."""
     training = TrainingMetadata.of(source)
     was_resaved = training is not None and not training.has_base_files
     with loading("files of", source.name):
         home = _Origin.of(source, source.home)
-        files = home.read(_MODEL_FILES + _LICENCE_FILES)
+        files = home.read(_MODEL_FILES) | home.licence_files()
         files |= home.code_named_in(files)
         if source.guide:
-            guide_licences = _Origin.of(source.guide, source.guide.home).read(_LICENCE_FILES)
+            guide_licences = _Origin.of(source.guide, source.guide.home).licence_files()
             files |= {f"{name}.guide": content for name, content in guide_licences.items()}
 
         tokenizer_home = _Origin.of(source, tokenizer.name_or_path)
@@ -142,21 +151,15 @@ class _Origin:
     def of(cls, source: ModelSource, name: str | None) -> Self:
         return cls(name, source.revision if name == source.name else None)
 
-    def paths(self, patterns: Sequence[str]) -> dict[str, Path]:
-        if not self.name:
-            return {}
-        found = {}
-        for file in hub.list_files(self.name, self.commit):
-            is_wanted = any(fnmatchcase(file, pattern) for pattern in patterns)
-            if is_wanted and (path := hub.fetch_optional(self.name, self.commit, file)):
-                found[file] = path
-        return found
-
     def read(self, patterns: Sequence[str]) -> FileContents:
-        return {file: path.read_bytes() for file, path in self.paths(patterns).items()}
+        paths = self._paths(lambda file: any(fnmatchcase(file, pattern) for pattern in patterns))
+        return {file: path.read_bytes() for file, path in paths.items()}
+
+    def licence_files(self) -> FileContents:
+        return {file: path.read_bytes() for file, path in self._paths(_LICENCE_FILE.fullmatch).items()}
 
     def code_named_in(self, files: FileContents) -> FileContents:
-        """The modules that the configs among `files` name, and those that they import. None of them is run."""
+        """Returns the modules that the configs among `files` name, and those that they import. None is run."""
         references = []
         for name in files:
             if name.endswith("config.json"):
@@ -173,12 +176,22 @@ class _Origin:
         return code
 
     def licence(self) -> dict[str, Any]:
-        """What the header of its card says. The rest of the card is about the base model, and is not kept."""
+        """Returns the licence in its card's header. The rest of the card is about the base model, and is not kept."""
         header = None
-        for path in self.paths(["README.md"]).values():
+        for path in self._paths(lambda file: file == "README.md").values():
             with suppress(ValueError, YAMLError):  # a README need not be a model card
                 header = metadata_load(path)
         return {key: value for key, value in (header or {}).items() if key in _LICENCE_KEYS}
+
+    def _paths(self, is_wanted: Callable[[str], object]) -> dict[str, Path]:
+        if not self.name:
+            return {}
+        found = {}
+        for file in filter(is_wanted, hub.list_files(self.name, self.commit)):
+            path = hub.fetch_optional(self.name, self.commit, file)
+            if path:
+                found[file] = path
+        return found
 
 
 def _strings(value: Any) -> list[str]:
@@ -190,8 +203,8 @@ def _strings(value: Any) -> list[str]:
 
 
 def _config_files(source: ModelSource, model: PreTrainedModel) -> FileContents:
-    """The config that the model was built from, with any code that it names."""
-    # The settings of a run shape H3 and the chunked model, which only this package can load.
+    """Returns the config that the model was built from, with any code that it names."""
+    # The settings of a run shape the research models, which only this package can load.
     if type(model.config).__module__.startswith("shoestring."):
         return {"config.json": _serialized(model.config)}
     name = source.config.name_or_path
@@ -227,12 +240,12 @@ def _amend_config(
         for key in QUANTIZATION_KEYS:  # the weights were widened as they loaded
             section.pop(key, None)
         if was_resaved:
-            version_4.add_config_keys(section)
+            add_config_keys(section)
     write_json(files, "config.json", config)
 
 
 def _sections(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A config and those of its parts, such as a text model and a vision tower."""
+    """Yields a config and those of its parts, such as a text model and a vision tower."""
     yield config
     for key, value in config.items():
         if isinstance(value, dict) and ("model_type" in value or key in ("text_config", "vision_config")):
@@ -252,7 +265,7 @@ def _resize_vocabulary(config: dict[str, Any], before: Mapping[str, Any], after:
 
 
 def _amend_token_ids(files: FileContents, tokenizer: PreTrainedTokenizerBase) -> None:
-    """For a tokenizer from elsewhere, in which the base model's special ids may be those of ordinary tokens."""
+    """Suits the special ids to a tokenizer from elsewhere, in which the base model's may be ordinary tokens."""
     special = tokenizer.added_tokens_decoder.keys()
     for name in ("config.json", "generation_config.json"):
         settings = read_json(files, name)
@@ -301,17 +314,13 @@ def token_list(token_ids: int | Sequence[int] | None) -> list[int]:
     return [token_ids] if isinstance(token_ids, int) else list(token_ids)
 
 
-SHARD_BYTES = 2**30  # a shard may be copied once on its way to the disk
-INDEX_FILE = "model.safetensors.index.json"
-
-
 def set_eos_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
     known = token_list(model.generation_config.eos_token_id)
     model.generation_config.eos_token_id = list(dict.fromkeys([*token_ids, *known]))
 
 
 def published_files(tensors: Mapping[str, Tensor]) -> list[list[str]]:
-    """The names that go in each file. A block stays together, since its family may publish several tensors as one."""
+    """Returns the names for each file. A block stays together, since its family may publish several tensors as one."""
     blocks = (dict(items) for _, items in groupby(tensors.items(), lambda item: _block_of(item[0])))
     return list(map(list, in_shards(blocks, SHARD_BYTES)))
 
@@ -324,8 +333,8 @@ def write_shards(
     unused: Mapping[str, LazyTensor],
 ) -> None:
     """Writes the next `count` shards under the names and in the shapes that the model's family is published in."""
-    blank = meta_copy(model)
-    published = (to_checkpoint_keys(blank, {name: tensor.cpu() for name, tensor in shard.items()}) for shard in shards)
+    meta = meta_copy(model)
+    published = (to_checkpoint_keys(meta, {name: tensor.cpu() for name, tensor in shard.items()}) for shard in shards)
     write_files(folder, published, count, unused, indexed=count > 1 or bool(unused))
 
 
@@ -357,7 +366,7 @@ def write_files(
 
 
 def _unused_files(unused: Mapping[str, LazyTensor]) -> list[list[str]]:
-    """The names that go in each file. A tensor whose size is not known beforehand is a small one of integers."""
+    """Returns the names for each file. A tensor whose size is not known beforehand is a small one of integers."""
     shapes = ({name: torch.empty(0) if stored.like is None else stored.like} for name, stored in unused.items())
     return [list(shard) for shard in in_shards(shapes, SHARD_BYTES) if shard]
 
@@ -376,7 +385,8 @@ def in_shards(groups: Iterable[Mapping[str, Tensor]], shard_bytes: int) -> Itera
         group_bytes = sum(tensor.nbytes for tensor in group.values())
         if shard and filled_bytes + group_bytes > shard_bytes:
             yield shard
-            shard, filled_bytes = {}, 0
+            shard = {}
+            filled_bytes = 0
         shard |= group
         filled_bytes += group_bytes
     yield shard

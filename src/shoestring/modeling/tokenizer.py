@@ -4,9 +4,8 @@ A model learned its tokens from `tokenizer.json`, and transformers 4, llama.cpp 
 named class, such as GPT2Tokenizer, transformers 5 takes only the vocabulary from it and builds the other steps itself.
 Where the two differ, the file counts here, and the saved tokenizer names the plain class, which follows the file.
 
-Making what transformers 5 saved readable by version 4, and by the converters that read its keys.
-
-This is for the results of shoestring 0.2.1 and before, which do not hold their base model's own files.
+The results of shoestring 0.2.1 and before hold what transformers 5 saved, and not their base model's own files. The
+last two functions add the keys that transformers 4 and the converters look for in those.
 """
 
 import json
@@ -17,48 +16,6 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from shoestring.modeling import hub
-
-# Other families with rotary parameters for each kind of layer are unknown to version 4, and version 5 would take the
-# old keys for those of every layer.
-_GEMMA_3 = ("gemma3_text", "gemma3n_text")
-_BY_KIND_OF_LAYER = (*_GEMMA_3, "olmo3")
-
-
-def add_config_keys(config: dict[str, Any]) -> None:
-    """`config` is that of a whole model, or of one of its parts."""
-    family = config.get("model_type", "")
-    if "num_local_experts" in config and family.startswith("qwen"):
-        config["num_experts"] = config["num_local_experts"]
-
-    rope = dict(config.get("rope_parameters") or {})
-    if family in _GEMMA_3 and rope.get("sliding_attention"):
-        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-    if family in _BY_KIND_OF_LAYER:
-        rope = dict(rope.get("full_attention") or rope)
-    if "rope_theta" not in rope:
-        return
-    is_neox = family.startswith("gpt_neox")
-    config["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
-    if "partial_rotary_factor" in rope:
-        config["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    if family == "phi3" and "long_factor" in rope:  # version 4 refuses any further key
-        config["rope_scaling"] = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
-    elif rope and rope != {"rope_type": "default"}:
-        config["rope_scaling"] = rope
-
-
-def add_tokenizer_keys(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
-    """`settings` are those of tokenizer_config.json."""
-    # Version 5 saves a list under a key where version 4 expects tokens by name, and fails on anything else.
-    if isinstance(settings.get("extra_special_tokens"), list):
-        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
-    if named := settings.pop("model_specific_special_tokens", None):
-        settings["extra_special_tokens"] = named
-    # Version 4 rebuilds the start of a text from this setting, whose default depends on the class.
-    with_special = tokenizer("a")["input_ids"]
-    without_special = tokenizer("a", add_special_tokens=False)["input_ids"]
-    settings.setdefault("add_bos_token", with_special[:1] != without_special[:1])
-
 
 FileContents = dict[str, bytes]  # by each file's path within a model's folder
 
@@ -85,30 +42,76 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # transformers 4 and 5 both know it by this name
 _PLAIN_CLASS_IN_5 = "TokenizersBackend"
 _MODEL_OPTIONS = ("byte_fallback", "ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
+# In transformers 4 these classes take `add_bos_token` and `add_eos_token` from the settings, whatever tokenizer.json
+# says, and so do the converters. Version 5 and the plain class go by the file alone.
+_CLASSES_WITH_END_SETTINGS = (
+    "LlamaTokenizer",
+    "CodeLlamaTokenizer",
+    "GemmaTokenizer",
+    "GPTNeoXTokenizer",
+    "CohereTokenizer",
+)
+
+# Other families with rotary parameters for each kind of layer are unknown to version 4, and version 5 would take the
+# old keys for those of every layer.
+_GEMMA_3 = ("gemma3_text", "gemma3n_text")
+_BY_KIND_OF_LAYER = (*_GEMMA_3, "olmo3")
 
 
 def open_tokenizer(origin: str, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    """Returns a tokenizer that gives the tokens which the model was trained on."""
     tokenizer = AutoTokenizer.from_pretrained(origin, revision=revision, trust_remote_code=trust_remote_code)
-    if _may_be_rebuilt(tokenizer) and (path := hub.fetch_optional(origin, revision, "tokenizer.json")):
+    path = hub.fetch_optional(origin, revision, "tokenizer.json") if _may_be_rebuilt(tokenizer) else None
+    if path:
         published = Tokenizer.from_file(str(path))
         if _encoding_steps(published) != _encoding_steps(tokenizer.backend_tokenizer):
             defaults = _class_defaults(tokenizer, published)
             tokenizer = PreTrainedTokenizerFast.from_pretrained(origin, revision=revision, **defaults)
-    # Some image-text models keep their template only in a file that their processor reads.
-    if not tokenizer.chat_template and (path := hub.fetch_optional(origin, revision, "chat_template.json")):
-        tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+    if isinstance(tokenizer, PreTrainedTokenizerFast):
+        _follow_end_settings(tokenizer, _published_json(origin, revision, "tokenizer_config.json"))
+    if not tokenizer.chat_template:
+        # Some image-text models keep their template only in a file that their processor reads.
+        tokenizer.chat_template = _published_json(origin, revision, "chat_template.json").get("chat_template")
     return tokenizer
+
+
+def _published_json(origin: str, revision: str | None, file: str) -> dict[str, Any]:
+    path = hub.fetch_optional(origin, revision, file)
+    return json.loads(path.read_bytes()) if path else {}
+
+
+def _follow_end_settings(tokenizer: PreTrainedTokenizerBase, settings: dict[str, Any]) -> None:
+    """Makes the tokenizer add BOS and EOS as its settings ask. DeepSeek's ask for a BOS that its file does not add."""
+    if not _has_end_settings(settings):
+        return
+    adds_bos, adds_eos = _adds_ends(tokenizer.backend_tokenizer)
+    wants_bos = bool(settings.get("add_bos_token", adds_bos))
+    wants_eos = bool(settings.get("add_eos_token", adds_eos))
+    if (wants_bos, wants_eos) != (adds_bos, adds_eos):
+        # Setting these rebuilds the post-processor.
+        tokenizer.add_bos_token = wants_bos
+        tokenizer.add_eos_token = wants_eos
+
+
+def _has_end_settings(settings: dict[str, Any]) -> bool:
+    class_name = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    return class_name in _CLASSES_WITH_END_SETTINGS and ("add_bos_token" in settings or "add_eos_token" in settings)
+
+
+def _adds_ends(core: Tokenizer) -> tuple[bool, bool]:
+    """Returns whether a special token is put before a text, and whether one is put after it."""
+    is_added = core.encode("a").special_tokens_mask
+    return is_added[:1] == [1], is_added[-1:] == [1]
 
 
 def _may_be_rebuilt(tokenizer: PreTrainedTokenizerBase) -> bool:
     """A class that comes with the model is as its authors meant it."""
-    return isinstance(tokenizer, PreTrainedTokenizerFast) and type(tokenizer).__module__.startswith(
-        "transformers.models."
-    )
+    is_named_class = type(tokenizer).__module__.startswith("transformers.models.")
+    return is_named_class and isinstance(tokenizer, PreTrainedTokenizerFast)
 
 
 def _encoding_steps(core: Tokenizer) -> list[Any]:
-    """What decides the tokens of a text, apart from the vocabulary."""
+    """Returns what decides the tokens of a text, apart from the vocabulary."""
     steps: list[Any] = []
     for part in (core.normalizer, core.pre_tokenizer):
         if part is not None:
@@ -125,7 +128,7 @@ def _flattened(step: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _class_defaults(tokenizer: PreTrainedTokenizerBase, core: Tokenizer) -> dict[str, Any]:
-    """What a named class supplies where the files are silent, and the plain class must be told."""
+    """Returns what a named class supplies where the files are silent, and the plain class must be told."""
     special = {
         role: token
         for role, token in tokenizer.special_tokens_map.items()
@@ -144,6 +147,8 @@ def amend_tokenizer_files(
     settings = read_json(files, "tokenizer_config.json")
     if "tokenizer.json" not in files:
         files["tokenizer.json"] = tokenizer.backend_tokenizer.to_str().encode()
+    elif _has_end_settings(settings) and isinstance(tokenizer, PreTrainedTokenizerFast):
+        _amend_post_processor(files, tokenizer.backend_tokenizer)
     if has_new_tokens:
         _add_tokens(files, settings, tokenizer)
     if was_resaved:
@@ -160,6 +165,15 @@ def amend_tokenizer_files(
         for name in template.keys() - {"default"}:
             files[f"{TEMPLATE_FOLDER}/{Path(name).name}.jinja"] = template[name].encode()
     write_json(files, "tokenizer_config.json", settings)
+
+
+def _amend_post_processor(files: FileContents, core: Tokenizer) -> None:
+    """Makes tokenizer.json add the BOS and EOS that training used, for the programs that go by that file alone."""
+    published = Tokenizer.from_buffer(files["tokenizer.json"])
+    if _adds_ends(published) != _adds_ends(core):
+        definition = read_json(files, "tokenizer.json")
+        definition["post_processor"] = json.loads(core.post_processor.__getstate__())
+        write_json(files, "tokenizer.json", definition)
 
 
 def _add_tokens(files: FileContents, settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
@@ -195,3 +209,40 @@ def read_json(files: FileContents, name: str) -> dict[str, Any]:
 def write_json(files: FileContents, name: str, content: dict[str, Any]) -> None:
     if content != read_json(files, name):
         files[name] = (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def add_config_keys(config: dict[str, Any]) -> None:
+    """Adds the keys of transformers 4 to the config of a whole model, or of one of its parts."""
+    family = config.get("model_type", "")
+    if "num_local_experts" in config and family.startswith("qwen"):
+        config["num_experts"] = config["num_local_experts"]
+
+    rope = dict(config.get("rope_parameters") or {})
+    if family in _GEMMA_3 and rope.get("sliding_attention"):
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    if family in _BY_KIND_OF_LAYER:
+        rope = dict(rope.get("full_attention") or rope)
+    if "rope_theta" not in rope:
+        return
+    is_neox = family.startswith("gpt_neox")
+    config["rotary_emb_base" if is_neox else "rope_theta"] = rope.pop("rope_theta")
+    if "partial_rotary_factor" in rope:
+        config["rotary_pct" if is_neox else "partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    if family == "phi3" and "long_factor" in rope:  # version 4 refuses any further key
+        config["rope_scaling"] = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    elif rope and rope != {"rope_type": "default"}:
+        config["rope_scaling"] = rope
+
+
+def add_tokenizer_keys(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> None:
+    """Adds the keys of transformers 4 to the settings of tokenizer_config.json."""
+    # Version 5 saves a list under a key where version 4 expects tokens by name, and fails on anything else.
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+    named = settings.pop("model_specific_special_tokens", None)
+    if named:
+        settings["extra_special_tokens"] = named
+    # Version 4 rebuilds the start of a text from this setting, whose default depends on the class.
+    with_special = tokenizer("a")["input_ids"]
+    without_special = tokenizer("a", add_special_tokens=False)["input_ids"]
+    settings.setdefault("add_bos_token", with_special[:1] != without_special[:1])
