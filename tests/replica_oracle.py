@@ -30,11 +30,11 @@ def train(draw, base, steps, frozen):
             average(replicas)
             replicas = replicas[:1]
         parts = shares(rows, draw.replicas_at(step))
-        if draw.apart_at(step):
+        if draw.updates_locally_at(step):
             replicas += [copy.deepcopy(replicas[0]) for _ in parts[len(replicas) :]]
             steps_apart += 1
         micros = [[part[at : at + draw.micro_batch] for at in range(0, len(part), draw.micro_batch)] for part in parts]
-        profile = micros if draw.apart_at(step) else [[micro for part in micros for micro in part]]
+        profile = micros if draw.updates_locally_at(step) else [[micro for part in micros for micro in part]]
         results = [differentiate(model, own, frozen[step]) for (model, _), own in zip(replicas, profile, strict=True)]
         tokens, summed_loss, squared_norm = map(sum, zip(*results, strict=True))
         losses.append(summed_loss / tokens)

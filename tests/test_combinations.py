@@ -1,6 +1,6 @@
 """Settings drawn together by a seed, since faults hide in combinations. SHOESTRING_DRAWS=500 tries more of them.
 
-A draw is refused before it starts, or it is held to two references: bit for bit to its twin, which parks nothing,
+A draw is refused before it starts, or it is held to two references: bit for bit to its twin, which offloads nothing,
 recomputes nothing and does not stop; and up to rounding to the oracle or, with dropout on, to one process.
 Compact rounds at random, so a rare draw among hundreds strays just past the loose tolerance: try it in exact first.
 """
@@ -63,7 +63,7 @@ CHOICES = {
         "by_model": {"clip": 1, "clip_by": "model"},
     },
     "freezing": {
-        "thawed": {},
+        "unfrozen": {},
         "random": {"freeze": "random", "freeze_every": 1, "freeze_first": 0.6, "freeze_last": 0.6},
         "static": {"freeze": "static", "freeze_first": 1},
         "blocks": {"freeze": "blocks", "freeze_every": 2, "train_blocks": 1},
@@ -89,7 +89,7 @@ AXES = {
     "freezing": [*CHOICES["freezing"]],
     "workers": [*LAYOUTS, "alone", "sharded"],
     "sync": [*CHOICES["sync"], *["exact"] * 3],
-    # How it ran until it was stopped, if it was: as it goes on, or with nothing parked, or on other workers.
+    # How it ran until it was stopped, if it was: as it goes on, or with nothing offloaded, or on other workers.
     "start": ["unbroken", "same", "same", "resident", "alone", "sharded", "pipeline"],
     "stop_step": [1, 2, 3, 4],
 }
@@ -142,7 +142,7 @@ class Draw:
     def regroups_at(self, steps_done):
         return steps_done == self.stop_step and LAYOUTS[self.first_workers][:2] != LAYOUTS[self.workers][:2]
 
-    def apart_at(self, steps_done):
+    def updates_locally_at(self, steps_done):
         warm = steps_done >= self.settings.get("sync_warmup", 0)
         return self.sync != "exact" and warm and self.replicas_at(steps_done) > 1
 
@@ -156,15 +156,15 @@ class Draw:
         return (piped[0], reason) if reason and piped else None
 
 
-def dealt(axis):
-    """From a deck that is shuffled whenever it runs out, so that few draws reach every value."""
-    lots = random.Random(f"{SEED} {axis}")
+def shuffled_cycle(axis):
+    """Yields all the values in a new order each time round, so that few draws reach every value."""
+    rng = random.Random(f"{SEED} {axis}")
     while True:
-        yield from lots.sample(AXES[axis], len(AXES[axis]))
+        yield from rng.sample(AXES[axis], len(AXES[axis]))
 
 
 def draws(count):
-    return [Draw(*values) for values in islice(zip(*map(dealt, AXES), strict=True), count)]
+    return [Draw(*values) for values in islice(zip(*map(shuffled_cycle, AXES), strict=True), count)]
 
 
 DRAWS = draws(int(os.environ.get("SHOESTRING_DRAWS", COMMITTED_DRAWS)))
@@ -173,10 +173,10 @@ DRAWS = draws(int(os.environ.get("SHOESTRING_DRAWS", COMMITTED_DRAWS)))
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     """By whether it is packed, and the held-out file. Any two of the conversations fit in a row, and no three."""
-    folder, lots = tmp_path_factory.mktemp("data"), random.Random(0)
+    folder, rng = tmp_path_factory.mktemp("data"), random.Random(0)
 
     def write(name, count):
-        words = ["".join(lots.choices("abcdefgh", k=lots.randint(1, most))) for most in (2, 9) * count]
+        words = ["".join(rng.choices("abcdefgh", k=rng.randint(1, most))) for most in (2, 9) * count]
         return write_pairs(folder / f"{name}.jsonl", zip(words[::2], words[1::2], strict=True))
 
     return {False: write("single", ROWS), True: write("double", 2 * ROWS), "held": write("held", 3)}
@@ -195,7 +195,8 @@ def models(tmp_path_factory, data):
     torch.manual_seed(0)
     sizes = {"hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 2, "state_size": 8}
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": 0}
-    fit_for_compact(h3 := H3ForCausalLM(H3Config(**sizes, **tokens, attention_layers=[2], embedding_dropout=0.0)))
+    h3 = H3ForCausalLM(H3Config(**sizes, **tokens, attention_layers=[2], embedding_dropout=0.0))
+    fit_for_compact(h3)
     h3.save_pretrained(folder / "h3")
     tiny_tokenizer().save_pretrained(folder / "h3")
     # The projection between a pair's halves follows from the seed, so a run that moves nothing shows it.
@@ -215,19 +216,19 @@ def test_the_draws_reach_every_value_and_most_of_them_run():
     for axis, values in AXES.items():
         assert {getattr(draw, axis) for draw in running} == set(values) - {"fp8"}, axis
     assert {draw.sync for draw in running if LAYOUTS[draw.workers][0] > 1} == set(AXES["sync"])
-    # Pairs that have code of their own: a tied head on another worker, frozen units in the clip, a saved residual.
+    # Pairs that have code of their own: a tied head on another worker, frozen groups in the clip, a saved residual.
     strict = [draw for draw in running if draw.strict]
     assert any(draw.model == "tied" and LAYOUTS[draw.workers][1] > 1 and draw.sync == "exact" for draw in strict)
     assert any((draw.freezing, draw.clipping) == ("blocks", "by_block") and not draw.drops for draw in strict)
     resumed = [draw for draw in running if draw.start in ("same", "resident") and draw.stop_step in (2, 3)]
-    assert any(draw.sync == "trickle" and draw.apart_at(1) for draw in resumed)
+    assert any(draw.sync == "trickle" and draw.updates_locally_at(1) for draw in resumed)
 
 
 @pytest.mark.parametrize("draw", DRAWS, ids=[f"{number}-{draw}" for number, draw in enumerate(DRAWS)])
 def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_path):
     named, base = models[draw.model]
-    supports_packing = draw.pack and draw.model not in ("h3", "chunked")
-    settings = draw.settings | named | {"data": data[supports_packing], "eval_data": data["held"], "holdout": None}
+    is_packed = draw.pack and draw.model not in ("h3", "chunked")
+    settings = draw.settings | named | {"data": data[is_packed], "eval_data": data["held"], "holdout": None}
     run, twin = tmp_path / "run", tmp_path / "twin"
     if draw.refusal:
         layout, reason = draw.refusal
@@ -242,13 +243,13 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
         on_layout(
             draw.first_workers, run_in_turn, [(run, first, draw.stop_step), (twin, first | RESIDENT, draw.stop_step)]
         )
-        sittings = [(run, placed, None), (twin, placed | RESIDENT, None)]
+        invocations = [(run, placed, None), (twin, placed | RESIDENT, None)]
     elif draw.start == "unbroken":
-        sittings = [(run, first, None), (twin, first | RESIDENT, None)]
+        invocations = [(run, first, None), (twin, first | RESIDENT, None)]
     else:
         until_stop = first | RESIDENT if draw.start == "resident" else first
-        sittings = [(run, until_stop, draw.stop_step), (run, placed, None), (twin, first | RESIDENT, None)]
-    on_layout(draw.workers, run_in_turn, sittings)
+        invocations = [(run, until_stop, draw.stop_step), (run, placed, None), (twin, first | RESIDENT, None)]
+    on_layout(draw.workers, run_in_turn, invocations)
     for name in ("step", "loss", "grad_norm", "lr", "eval_loss", "skipped_units", "loss_scale"):
         assert column(run, name) == column(twin, name), name
     torch.testing.assert_close(runs.weights(run), runs.weights(twin), rtol=0, atol=0)
@@ -257,18 +258,16 @@ def test_a_draw_matches_its_references_or_is_refused(draw, models, data, tmp_pat
     expected_loss = oracle.mean_loss(tuned, held).item()
     assert column(run, "eval_loss")[-1] == pytest.approx(expected_loss, rel=1e-5 if draw.strict else 2e-3)
 
-    freeze_schedule = shoestring.plan(
-        **{name: settings[name] for name in (*named, *CHOICES["freezing"][draw.freezing])}
-    )
-    frozen = [freeze_schedule.workload.freeze_schedule.frozen_at(step) for step in range(STEPS)]
-    assert any(frozen) == (draw.freezing != "thawed")
+    estimate = shoestring.plan(**{name: settings[name] for name in (*named, *CHOICES["freezing"][draw.freezing])})
+    frozen = [estimate.workload.freeze_schedule.frozen_at(step) for step in range(STEPS)]
+    assert any(frozen) == (draw.freezing != "unfrozen")
     start, always = dict(oracle.load(base).named_parameters()), frozenset.intersection(*frozen)
     assert all(torch.equal(weight, start[name]) for name, weight in tuned.named_parameters() if name in always)
 
     if draw.drops:
         expected = as_one_process(draw, settings, tmp_path / "alone")
     else:
-        rows = runs.examples_by_step(base, data[supports_packing], per_step=1 + supports_packing)
+        rows = runs.examples_by_step(base, data[is_packed], per_step=1 + is_packed)
         steps = [rows[start : start + STEP_ROWS] for start in range(0, ROWS, STEP_ROWS)]
         expected = replica_oracle.train(draw, base, (steps * STEPS)[:STEPS], frozen)
     assert_follows(run, draw, *expected)
@@ -305,8 +304,11 @@ def as_one_process(draw, settings, run):
         return [min(draw.micro_batch, length - at) for length in lengths for at in range(0, length, draw.micro_batch)]
 
     first = sizes(draw.replicas_at(0))
-    alike = [not draw.apart_at(step) and set(sizes(draw.replicas_at(step))) == {first[0]} for step in range(STEPS)]
-    if not (steps := [*alike, False].index(False)):
+    alike = [
+        not draw.updates_locally_at(step) and set(sizes(draw.replicas_at(step))) == {first[0]} for step in range(STEPS)
+    ]
+    steps = [*alike, False].index(False)
+    if steps == 0:
         return [], [], None
     train_on(ProcessGroups(), out=run, **settings | RESIDENT | {"micro_batch": first[0]})
     losses, norms = column(run, "loss")[:steps], column(run, "grad_norm")[:steps]

@@ -120,8 +120,8 @@ def test_compact_takes_a_little_over_four_bytes_a_parameter():
 
 
 def test_the_loss_scale_grows_back_after_clean_steps():
-    guard = LossScaler.for_compute("fp16").after(skipped=True, finite_loss=True)
-    assert guard.loss_scale == 2**15
+    scaler = LossScaler.for_compute("fp16").after(skipped=True, finite_loss=True)
+    assert scaler.loss_scale == 2**15
     for _ in range(1000):
-        guard = guard.after(skipped=False, finite_loss=True)
-    assert (guard.loss_scale, guard.skipped_steps, guard.diverged) == (2**16, 1, False)
+        scaler = scaler.after(skipped=False, finite_loss=True)
+    assert (scaler.loss_scale, scaler.skipped_steps, scaler.diverged) == (2**16, 1, False)
