@@ -225,7 +225,7 @@ def _fully_shard(local_tensors: Sequence[Tensor], ranks: Group, reduce_dtype: to
 
     mesh = DeviceMesh.from_group(ranks.handle, local_tensors[0].device.type)
     shards = [dtensor.DTensor.from_local(local, mesh, [dtensor.Shard(0)]) for local in local_tensors]
-    module = fsdp.fully_shard(
+    module: Any = fsdp.fully_shard(
         _Tables(torch.empty(shard.shape, dtype=shard.dtype, device="meta") for shard in shards),
         mesh=mesh,
         mp_policy=fsdp.MixedPrecisionPolicy(reduce_dtype=reduce_dtype),
