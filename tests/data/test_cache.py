@@ -10,7 +10,6 @@ from tiny import CHATML, tiny_tokenizer
 from shoestring import ShoestringError, UserError
 from shoestring.config.settings import DataConfig
 from shoestring.data import cache
-from shoestring.data import cache as cache_folder
 from shoestring.data.resolve import absolute
 
 
@@ -113,7 +112,7 @@ def test_the_digest_follows_tokens_masks_order_and_splits_but_not_places(load, w
 
 
 def test_the_least_recently_used_tokens_are_evicted_but_never_those_in_use(load, write, entries, monkeypatch):
-    monkeypatch.setattr(cache_folder, "LIMIT_BYTES", 60_000)  # more than one entry, and less than two
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 60_000)  # more than one entry, and less than two
     names = [write(f"{letter}.txt", letter * 10_000) for letter in "abcde"]
     mine = write("cache/tokens/mine.txt", "not an entry")
     live, first = load(names[0]), load(names[1]).batches(True).batch_at(0).ids
@@ -136,7 +135,7 @@ def test_downloads_are_evicted_when_idle_and_ipfs_copies_never(
     only_copy = Path(write(f"cache/ipfs/{'0' * 64}/root/a.txt", "words"))
     for path in Path("cache").glob("*/*"):
         os.utime(path, (time.time() - days * 86400,) * 2)
-    monkeypatch.setattr(cache_folder, "LIMIT_BYTES", limit_bytes)
+    monkeypatch.setattr(cache, "LIMIT_BYTES", limit_bytes)
     load(write("b.txt", "other"))
     assert len([path for path in Path("cache/downloads").iterdir() if not path.suffix]) == downloads
     assert only_copy.exists()

@@ -13,6 +13,7 @@ from tiny import tiny_tokenizer
 import shoestring
 from shoestring import UserError
 from shoestring.config.settings import DataConfig
+from shoestring.data import copies
 from shoestring.data.corpus import prepare
 
 # It shows reasoning only in the last reply, so that a conversation needs an example for each.
@@ -90,9 +91,17 @@ def test_no_copy_of_held_out_text_is_trained_on(load, write, merging_tokenizer, 
     assert "left out, since the same is held out elsewhere" in "\n".join(corpus.summary())
 
 
-def test_large_data_is_sampled_and_compared_once(load, write, monkeypatch):
-    from shoestring.data import copies
+@pytest.mark.parametrize("copy", [BOOK.upper(), textwrap.indent(textwrap.fill(BOOK, 40), "> ")], ids=["case", "quoted"])
+def test_a_copy_in_another_case_or_with_quoted_lines_is_found(load, write, copy):
+    write("data/a.txt", BOOK)
+    write("data/b.txt", copy)
+    corpus = load("data", seq_len=256)
+    held, trained = ([text.lower().replace(">", "") for text in texts(corpus, split)] for split in ("eval", "train"))
+    assert held
+    assert not phrases(held) & phrases(trained)
 
+
+def test_large_data_is_sampled_and_compared_once(load, write, monkeypatch):
     monkeypatch.setattr(copies, "LARGE_TOKENS", 0)
     monkeypatch.setattr(copies, "_CHUNK_TOKENS", 4096)
     for name, text in FOLDERS["an edited backup"].items():
@@ -127,11 +136,53 @@ def test_edited_conversations_are_copies(load, write):
     assert_apart(load("data"))
 
 
+@pytest.mark.parametrize("shared", ["an opening", "a passage", "an answer", "a phrase of a document"])
+def test_what_only_overlaps_a_copy_stays_in_training(load, write, shared):
+    def record(number):
+        own = prose(number, 20)
+        common = prose(-1 - number % 20, 60)  # Three records have each of these.
+        return {
+            "an opening": {"prompt": common[:70] + own, "completion": NOTES[number]},
+            "a passage": {"prompt": common + own, "completion": NOTES[number]},
+            "an answer": {"prompt": own, "completion": common},
+            "a phrase of a document": {"text": own + common[:90] + NOTES[number]},
+        }[shared]
+
+    records = [record(number) for number in range(60)]
+    corpus = load(write("a.jsonl", records), eval_data=write("b.jsonl", records[:15]))
+    rest = load(write("rest.jsonl", records[15:]), holdout=0)
+    assert sorted(texts(corpus, "train")) == sorted(texts(rest, "train"))
+
+
+def test_the_start_of_a_conversation_is_a_copy_of_it(load, write):
+    def turns(number):
+        roles = ("user", "assistant") * 3
+        return [{"role": role, "content": prose(6 * number + turn, 20)} for turn, role in enumerate(roles)]
+
+    whole = write("a.jsonl", [{"messages": turns(number)} for number in range(10)])
+    assert len(texts(load(whole, eval_data=write("b.jsonl", [{"messages": turns(0)[:2]}])), "train")) == 9
+
+
+@pytest.mark.parametrize("system", ["You are a support agent.", prose("long", 80)], ids=["short", "long"])
+def test_short_conversations_are_copies_under_any_system_prompt(load, write, system):
+    pairs = [{"prompt": f"Tea {number}?", "completion": f"{number} shells."} for number in range(40)]
+    write("set/a.jsonl", pairs)
+    write("set/b.jsonl", [pair | {"system": system} for pair in pairs])
+    corpus = load("set", holdout=0.1)
+    held, trained = ({text.partition("user\n")[2] for text in texts(corpus, split)} for split in ("eval", "train"))
+    assert held
+    assert not held & trained
+    assert len(held | trained) == 40
+    with pytest.raises(UserError, match="is a copy of most or all"):
+        load("set/a.jsonl", eval_data="set/b.jsonl")
+
+
 LICENCE = prose("licence", 80)
 ORDINARY = {
     "a licence": [{"text": LICENCE + note} for note in NOTES],
     "a form": [{"text": f"Order {number} has left the depot and should arrive within a week."} for number in range(60)],
     "a system prompt": [{"system": LICENCE, "prompt": f"{number}?", "completion": "Yes."} for number in range(60)],
+    "a passage in the system prompt": [{"system": note, "prompt": "True?", "completion": "Yes."} for note in NOTES],
     "reworded questions": [{"prompt": prose(number, 8), "completion": NOTES[number // 3]} for number in range(60)],
     "questions on a passage": [
         {"prompt": NOTES[number // 3] + prose(number, 6), "completion": prose(-number - 1, 3)} for number in range(60)
@@ -185,6 +236,11 @@ def test_a_part_of_the_training_data_that_is_named_for_evaluation_leaves_it(load
         ("data/a.jsonl", "test/b.jsonl", "test"),
         ("TrainingSet/a.txt", "TestSet/b.txt", "test"),
         ("corpus.txt", "test.txt", "test"),
+        ("train.jsonl", "tests.jsonl", "test"),
+        ("train.jsonl", "evals.jsonl", "eval"),
+        ("gsm_train.jsonl", "math_test.jsonl", "test"),
+        ("data.jsonl", "dev.jsonl", "eval"),
+        ("sales.jsonl", "sales_dev.jsonl", "eval"),
     ],
 )
 def test_a_split_is_known_by_a_loose_name(load, write, trained, held, split):
@@ -202,12 +258,41 @@ def test_a_split_is_known_by_a_loose_name(load, write, trained, held, split):
         ["sales/a.jsonl", "dev/b.jsonl"],
         ["contest.jsonl", "latest.jsonl", "blood_test.jsonl"],
         ["test.jsonl"],
+        ["train_schedule.jsonl", "driving_test.jsonl"],
+        ["sales.jsonl", "dev.jsonl"],
     ],
 )
 def test_other_names_are_no_splits(load, write, names):
     for name in names:
         write(f"set/{name}", name if name.endswith("md") else [{"text": name}])
     assert len(texts(load("set"), "train")) == len(names)
+
+
+def test_a_test_file_beside_the_training_file_and_others(load, write):
+    for name in ("train", "extra", "test_questions"):
+        write(f"set/{name}.jsonl", [{"text": name}])
+    assert sorted(texts(load("set"), "train")) == ["extra<eos>", "train<eos>"]
+
+
+def test_many_names_have_the_splits_of_their_folder(load, write):
+    stems = ["test", *(f"train-{number:02}" for number in range(40)), "validation"]
+    names = [write(f"set/{stem}.jsonl", [{"text": stem}]) for stem in stems]
+    corpus = load(*names)
+    assert sorted(texts(corpus, "train")) == [f"{stem}<eos>" for stem in stems[1:-1]]
+    assert corpus.tokens_digest == load("set").tokens_digest
+    assert "1 not trained on, as the test split (test.jsonl)" in "\n".join(corpus.summary())
+
+    write("set/validation.jsonl", [{"text": "changed"}])
+    changed = [name for name, value in load(*names).fingerprints.items() if value != corpus.fingerprints[name]]
+    assert changed == [str(Path(names[-1]).absolute())]
+
+
+@pytest.mark.parametrize("names", [["set"], ["set/*.jsonl"], ["set/sales.jsonl", "set/dev.jsonl"]])
+def test_training_on_a_file_that_is_named_like_a_split_is_reported(load, write, names):
+    for name in ("sales", "dev"):
+        write(f"set/{name}.jsonl", [{"text": name}])
+    summary = "\n".join(load(*names).summary())
+    assert "1 trained on, though named like a validation or test split (set/dev.jsonl)" in summary
 
 
 def test_the_rows_of_an_unscored_test_split_leave_the_file_that_they_were_cut_from(load, write):

@@ -64,6 +64,17 @@ def test_conversations_are_one_source_and_other_lists_are_several(load, write):
     assert [part.name for part in load(*names, holdout=0).parts] == ["list 1", "a.jsonl", "list 2"]
 
 
+def test_strings_are_documents_only_where_they_cannot_be_names(learned, load, write):
+    texts = ["The shop opens at nine.", "Closed\non Mondays", "Tea"]
+    assert learned(*source_names(texts)) == [f"{text}<eos>" for text in texts]
+
+    write("What is new.", "A file.")
+    for names in (["faq.cvs", "Notes of the year."], ["What is new."], ["my old notes"], ["https://host/" + "a" * 300]):
+        assert source_names(names) == names
+    with pytest.raises(UserError, match=r"Cannot find my old notes.*give the texts themselves as"):
+        load("my old notes")
+
+
 def test_missing_cells_are_counted_and_numbers_keep_their_spelling(load, learned, pandas):
     frame = pandas.DataFrame({"question": ["a?", "b?", "c?"], "answer": [5, None, 7], "system": [None, "S", pandas.NA]})
     assert replies(learned(*source_names(frame))) == ["5", "7"]

@@ -8,7 +8,7 @@ from shoestring import UserError
 from shoestring.config.settings import DataConfig
 from shoestring.data import readers
 from shoestring.data import text as tokens
-from shoestring.data.corpus import evaluation_rows
+from shoestring.data.corpus import prepare_evaluation
 from shoestring.data.dataset import IGNORE_INDEX
 
 
@@ -86,9 +86,8 @@ def test_a_long_file_gets_the_ids_of_the_whole(load, write, merging_tokenizer, m
 def test_evaluation_windows(write, stride):
     text = prose(102, "abcdef")
     ids, settings = tiny_tokenizer().encode(text + "<eos>"), DataConfig(seq_len=16)
-    rows = evaluation_rows([write("a.txt", text)], tiny_tokenizer(), settings, stride=stride, context_tokens=64)[
-        "a.txt"
-    ]
+    corpus = prepare_evaluation([write("a.txt", text)], tiny_tokenizer(), settings, stride=stride, context_tokens=64)
+    rows = corpus.held_out("eval", can_pack=False)["a.txt"]
     batch = rows.batch(0, len(rows))
     for row, length in enumerate(batch.lengths):
         assert batch.ids[row, :length].tolist() == ids[row * (stride or 16) :][:16]
@@ -98,7 +97,9 @@ def test_evaluation_windows(write, stride):
 
 def test_a_stride_that_would_skip_tokens_is_refused(write):
     with pytest.raises(UserError, match="--stride"):
-        evaluation_rows([write("a.txt", "abc")], tiny_tokenizer(), DataConfig(seq_len=8), stride=9, context_tokens=64)
+        prepare_evaluation(
+            [write("a.txt", "abc")], tiny_tokenizer(), DataConfig(seq_len=8), stride=9, context_tokens=64
+        )
 
 
 @pytest.mark.parametrize("mark", ["", "\ufeff"])

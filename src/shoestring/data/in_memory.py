@@ -33,6 +33,7 @@ _HASH_CHARS = 16
 _NAME = re.compile(rf"{SCHEME}(?P<kind>list|DataFrame|Dataset|DatasetDict)/(?P<hash>[0-9a-f]{{{_HASH_CHARS}}})")
 _NOTES_FILE = "notes.json"
 _WRITING_KEY = digest("writing")  # The hash is known only once the rows are written, so they are built under this key.
+_LONGEST_NAME_CHARS = 255  # File systems allow no longer name for a file or a folder.
 _LARGEST_NUMBER_ARRAY = 4096  # An array with more numbers than this is a picture or a sound.
 _SPELLED_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, Decimal, UUID, PurePath)
 
@@ -41,7 +42,8 @@ def source_names(data: Any) -> list[str]:
     """Returns the source names for the value of `data`, `eval_data` or `test_data` in the Python API.
 
     The value is one source or a list of sources. A source is a name or a path, which is returned as it is, or else
-    data in memory, which is saved first. A list of strings is always a list of names.
+    data in memory, which is saved first. A list of strings is a list of names, unless most of the strings
+    cannot be names, and then each is a document.
     """
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
@@ -89,13 +91,33 @@ def _parse(name: str) -> re.Match[str]:
 
 
 def _is_list_of_records(values: Sequence[Any]) -> bool:
-    """Tells a list of records or conversations from a list of sources."""
+    """Tells a list of records, conversations or documents from a list of sources."""
+    if all(isinstance(value, str) for value in values):
+        return _are_documents(values)
     for value in values:
         if isinstance(value, Mapping) and not _is_instance(value, "datasets", "DatasetDict"):
             return True
         if isinstance(value, list | tuple | np.ndarray) and is_conversation(list(value[:1])):
             return True
     return False
+
+
+def _are_documents(strings: Sequence[str]) -> bool:
+    """The rule is strict, so that a mistyped name is reported and never trained on."""
+    if 2 * sum(map(_is_prose, strings)) <= len(strings):
+        return False
+    return not any(map(os.path.lexists, strings))
+
+
+def _is_prose(string: str) -> bool:
+    if "\n" in string.strip():
+        return True
+    if "://" in string.partition(" ")[0]:
+        return False
+    if "/" in string:
+        return any(len(part) > _LONGEST_NAME_CHARS for part in string.split("/"))
+    is_sentence = len(string.split()) >= 3 and string.rstrip().endswith((".", "!", "?"))
+    return is_sentence or string.endswith(("。", "！", "？")) or len(string) > _LONGEST_NAME_CHARS
 
 
 def _is_instance(value: Any, module_name: str, class_name: str) -> bool:
