@@ -22,7 +22,7 @@ from runs import (
 from tiny import save_tiny_model
 
 import shoestring
-from shoestring.engine import engine, kernels
+from shoestring.engine import engine, kernels, objective
 from shoestring.training import setup
 
 DROPOUT = {"resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.5}
@@ -92,7 +92,8 @@ def test_logits_exist_only_for_a_few_scored_positions(llama, chats, tmp_path, mo
     with torch.nn.modules.module.register_module_forward_hook(watch):
         run = train(llama, chats, tmp_path / "run")
     assert max(counts) <= 7
-    assert sum(counts) == sum(column(run, "scored_tokens"))
+    trained = column(run, "scored_tokens")
+    assert sum(counts) == sum(trained) + trained[0]  # The check for ruined weights scores the first batch again.
 
 
 @pytest.mark.parametrize(
@@ -114,9 +115,9 @@ def test_placements_agree_with_dropout_on(chats, tmp_path, precision, compute):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"wave_size": 1},
-        {"wave_size": 3, "parked_states": 4, "parked_weights": 4},
-        {"parked_inputs": 1, "parked_states": 2, "parked_weights": 1, "recomputed_blocks": 1},
+        {"microbatches_per_group": 1},
+        {"microbatches_per_group": 3, "offloaded_states": 4, "offloaded_weights": 4},
+        {"offloaded_inputs": 1, "offloaded_states": 2, "offloaded_weights": 1, "recomputed_blocks": 1},
     ],
 )
 def test_partial_placements_agree_with_dropout_on(chats, tmp_path, monkeypatch, changes):
@@ -211,10 +212,10 @@ def test_compiled_blocks_loss_and_update_match_the_oracle(tmp_path):
     graphs.clear()
     run = train(model, data, tmp_path / "run", compile="on", offload="host", recompute="on", micro_batch=2)
     assert_matches(run, oracle.train(model, examples_by_step(model, data), adamw))
-    assert 3 <= graphs["unique_graphs"] <= 3 + ON_GPU * 9  # all blocks share one; a GPU has three for each kind of unit
+    assert 3 <= graphs["unique_graphs"] <= 3 + ON_GPU * 9  # blocks share one; a GPU has 3 for each kind of group
 
 
-def test_a_unit_updated_in_one_graph_matches_the_oracle(llama, chats, tmp_path, monkeypatch):
+def test_a_parameter_group_updated_in_one_graph_matches_the_oracle(llama, chats, tmp_path, monkeypatch):
     """As on a GPU. The graphs are traced whole, but no code is generated."""
     compile, graphs = torch.compile, []
 
@@ -225,9 +226,10 @@ def test_a_unit_updated_in_one_graph_matches_the_oracle(llama, chats, tmp_path, 
 
     monkeypatch.setattr(torch, "compile", tracing)
     monkeypatch.setattr(
-        engine,
-        "Kernels",
-        lambda plan, *more: kernels.Kernels(replace(plan, device="cuda", compiles_update=True), *more),
+        engine, "Kernels", lambda plan: kernels.Kernels(replace(plan, device="cuda", compiles_update=True))
+    )
+    monkeypatch.setattr(
+        engine, "Head", lambda model, plan, ours: objective.Head(model, replace(plan, compiles_update=True), ours)
     )
     torch.compiler.reset()
     run = train(llama, chats, tmp_path / "run", schedule="linear", clip=0.1, weight_decay=0.1, offload="host")
@@ -240,7 +242,7 @@ def test_a_unit_updated_in_one_graph_matches_the_oracle(llama, chats, tmp_path, 
         make_schedule=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 3),
     )
     assert_matches(run, expected)
-    assert len(graphs) == 1 + 3 * 3  # the loss; the norm, the scalars and the update of each kind of unit
+    assert len(graphs) == 1 + 3 * 3  # the loss; the norm, the scalars and the update of each kind of group
 
 
 @pytest.mark.parametrize(
