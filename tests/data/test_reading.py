@@ -9,7 +9,10 @@ import pytest
 import zstandard
 
 from shoestring import UserError
+from shoestring.config.settings import DataConfig
 from shoestring.data import jsons, tables
+from shoestring.data.readers import read_file
+from shoestring.data.records import ReadStats
 
 
 def exchange(*texts):
@@ -118,6 +121,39 @@ def test_the_encoding_is_detected(learned, write, encoding, text):
     assert learned(write("a.txt", text.encode(encoding))) == [f"{text}<eos>"]
 
 
+PLAIN_PROSE = "The kettle is on the stove, and there is cake in the tin for those who come early.\n"
+
+
+def decoded(content):
+    [(_, document)] = read_file(io.BytesIO(content), "a.txt", DataConfig(), ReadStats())
+    return "".join(document.blocks)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("utf-8", "Page one.\f" + PLAIN_PROSE * 13_000 + "The café’s end."),
+        ("utf-8", "id\x01text\n" + PLAIN_PROSE * 13_000 + "The café’s end."),
+        ("ascii", "12:00:00 \x1b[32mINFO\x1b[0m served in 5 ms\n" * 50),
+        ("ascii", "A short DOS note.\n\x1a"),
+        ("cp1252", PLAIN_PROSE * 20 + "Add ½ cup of milk."),
+        ("cp1251", PLAIN_PROSE * 500 + "Как дела? Хорошо, спасибо. Чай стоит три рубля.\n" * 9),
+        ("iso2022_jp", "お茶は三円です。"),
+        ("utf-16-le", "Как дела? Хорошо, спасибо"),
+    ],
+    ids=["form feed", "separator", "colours", "DOS", "fraction", "late Cyrillic", "escapes", "seven-bit UTF-16"],
+)
+def test_control_characters_and_long_ascii_do_not_mislead_the_detection(encoding, text):
+    assert decoded(text.encode(encoding)) == text
+
+
+def test_a_stray_byte_far_into_utf8_is_reported_and_garbles_nothing(learned, write):
+    lines = '{"text": "Le café coûte très cher."}\n'.encode() * 500
+    with pytest.raises(UserError, match=r"a\.jsonl:501: there is a broken character"):
+        learned(write("a.jsonl", lines + b'{"text": "\x92"}\n'))
+    assert learned("a.jsonl", max_examples=1) == ["Le café coûte très cher.<eos>"]
+
+
 def test_utf8_stays_utf8_under_a_named_encoding(learned, write):
     write("notes/new.txt", "Dziękuję")
     write("notes/old.txt", "Dziękuję".encode("cp1250"))
@@ -144,9 +180,9 @@ def test_unicode_is_never_taken_for_anything_else(learned, write, text, encoding
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-@pytest.mark.parametrize("lead", ["", "a", "ab", "abc"])
-def test_a_character_may_straddle_the_first_mebibyte(learned, write, encoding, lead):
-    lines = '{"text": "é"}\n{"text": "' + lead + "🙂" * 2**18 + '"}'
+@pytest.mark.parametrize("padding", ["", "a", "ab", "abc"])
+def test_a_character_may_straddle_the_first_mebibyte(learned, write, encoding, padding):
+    lines = '{"text": "é"}\n{"text": "' + padding + "🙂" * 2**18 + '"}'
     assert learned(write("a.jsonl", lines.encode(encoding)), max_examples=1) == ["é<eos>"]
 
 
@@ -197,7 +233,7 @@ def speakers(*pairs):
         ),
     ],
 )
-def test_layouts(learned, write, record, expected):
+def test_schemas(learned, write, record, expected):
     assert learned(write("a.jsonl", [record])) == learned(write("a.json", json.dumps(record))) == [expected]
 
 
@@ -316,6 +352,8 @@ REFUSED = {
     ",kind,note\n0,text,hello\n1,video,a clip\n": "columns: kind, note",
     "Question,A,B,C,D,Correct\n2+2?,3,4,5,6,B\n": "columns: Question, A, B",
     "question,option A,option B,answer\n2+2?,3,4,B\n": "columns: question, option A",
+    "input,output\nhot,cold\noutput,input\nup,down\n": ":3: this row may be data, or the header",
+    "text,label\nhello,a\nsentiment,text\nb,bye\n": ":3: .*header of another table",
     "role,content\nuser,?\nassistant,!\n": "which conversation",
     "chat,role,content\n1,user,?\n2,user,?\n1,assistant,!\n": ":4: chat '1' comes again",
     "chat,role,content\n1,user,?\n,assistant,!\n": ":3: chat is empty",
@@ -388,6 +426,29 @@ def test_a_misquoted_row_of_one_line_can_be_skipped(learned, write):
 def test_a_joined_table_with_other_names_is_refused(load, write):
     with pytest.raises(UserError, match=r"a\.csv:3: .*header of another table"):
         load(write("a.csv", "question,answer\n?,!\ncompletion,prompt\n!,?\n"), skip_bad=True)
+
+
+@pytest.mark.parametrize(("opening", "closing"), [('1,"oops', '2,size 5"'), ('"oops,1', 'size 5",2')])
+def test_an_open_quote_that_a_later_row_closes_does_not_swallow_rows(load, write, opening, closing):
+    name = write("a.csv", "\n".join(["q,a", "0,x", opening, *["Tea?,Yes."] * 20, closing]))
+    with pytest.raises(UserError, match=r"a\.csv:3: .*takes in what look like the rows below"):
+        load(name, skip_bad=True)
+    assert "line 3 has a cell that looks like more rows" in load(name, columns=["q", "a"]).summary()[0]
+
+
+@pytest.mark.parametrize("cell", ["a,b\n1,2\n3,4\n5,6", "Verse\nTea is hot,\nIce is not,\nCake, a lot\nand so, on"])
+def test_a_cell_may_hold_a_table_or_verse(learned, write, cell):
+    assert learned(write("a.csv", f'q,a\n?,"{cell}"\n')) == [exchange("?", cell)]
+
+
+def test_a_later_header_is_counted(load, learned, write):
+    name = write("a.csv", "q,a\nTea?,Yes.\nq,a\nCake?,No.\na,q\nSoon.,Milk?\n")
+    assert learned(name) == [exchange("Tea?", "Yes."), exchange("Cake?", "No."), exchange("Milk?", "Soon.")]
+    summary = "\n".join(load(name).summary())
+    assert "1 skipped, as a repeated header (a.csv:3)" in summary
+    assert "1 skipped, as a header with another order of columns (a.csv:5)" in summary
+    turns = "chat,role,content\n1,user,?\n1,assistant,!\n"
+    assert learned(write("b.csv", turns + turns.replace("1", "2"))) == [exchange("?", "!")] * 2
 
 
 def test_a_note_that_begins_with_json_stays_a_note(learned, write):

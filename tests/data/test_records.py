@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from shoestring import UserError
+from shoestring.data.records import read_messages
 
 
 def user(text):
@@ -38,6 +39,7 @@ PAIRS = {
     "both": {"prompt": "Hi", "messages": [*HISTORY, GOOD], "chosen": [*HISTORY, GOOD], "rejected": [*HISTORY, BAD]},
     "messages": {"messages": HISTORY, "chosen": GOOD, "rejected": BAD},
     "messages with the reply": {"messages": [*HISTORY, BAD], "chosen": "Five.", "rejected": "Nine."},
+    "good and bad": {"messages": HISTORY, "good_response": "Five.", "bad_response": "Nine."},
     "ShareGPT": {
         "conversations": SHARE_GPT,
         "chosen": {"from": "gpt", "value": "Five."},
@@ -52,9 +54,9 @@ PAIRS = {
 AFTER_HISTORY = turn("user", "Hi") + turn("assistant", "Hello.") + exchange("2+3?", "Five.")
 
 
-@pytest.mark.parametrize("layout", PAIRS)
-def test_a_pair_teaches_its_chosen_reply_only(load, learned, write, layout):
-    name = write("a.jsonl", [PAIRS[layout]])
+@pytest.mark.parametrize("schema", PAIRS)
+def test_a_pair_teaches_its_chosen_reply_only(load, learned, write, schema):
+    name = write("a.jsonl", [PAIRS[schema]])
     assert learned(name) == [AFTER_HISTORY]
     assert "preference pairs" in summary(load(name))
 
@@ -83,6 +85,12 @@ def test_a_reply_beside_a_chat_answers_it(learned, write):
         ("is_correct", True, False),
         ("rejected", False, True),
         ("feedback", "Thumbs up", "Thumbs down"),
+        ("feedback", "like", "negative"),
+        ("rating", "thumbsUp", "thumbsDown"),
+        ("isCorrect", True, False),
+        ("is_bad", False, True),
+        ("status", "published", "rejected"),
+        ("weight", 0.5, 0),
     ],
 )
 def test_a_reply_marked_as_bad_is_left_out_and_counted(load, learned, write, column, good, bad):
@@ -92,7 +100,70 @@ def test_a_reply_marked_as_bad_is_left_out_and_counted(load, learned, write, col
         {"prompt": "2+3?", "completion": "Five.", column: good},
     ]
     assert learned(write("a.jsonl", records)) == [exchange("2+3?", "Five.")]
-    assert f"2 left out, since {column} marks the reply as bad (first: a.jsonl:1)" in summary(load("a.jsonl"))
+    said = summary(load("a.jsonl"))
+    assert f"2 left out, since {column} marks the reply as bad (first: a.jsonl:1)" in said
+    assert "not used" not in said
+
+
+@pytest.mark.parametrize(("column", "value"), [("rating", 1), ("score", 0), ("reward", -1), ("feedback", "Too long.")])
+def test_a_grade_is_asked_about_even_when_skipping(learned, write, column, value):
+    name = write("a.jsonl", [{"question": "2+3?", "answer": "Five.", column: value}])
+    with pytest.raises(UserError, match=rf"a\.jsonl:1: {column} is .*--columns question answer\.$"):
+        learned(name, skip_bad=True)
+    assert learned(name, columns=["question", "answer"]) == [exchange("2+3?", "Five.")]
+
+
+def test_the_flag_that_a_graded_table_of_chats_is_told_reads_it_as_chats(learned, write):
+    cell = json.dumps([user("2+3?"), GOOD]).replace('"', '""')
+    name = write("a.csv", f'messages,score\n"{cell}",4\n')
+    with pytest.raises(UserError, match=r"--columns messages\.$"):
+        learned(name)
+    assert learned(name, columns="messages") == [exchange("2+3?", "Five.")]
+
+
+@pytest.mark.parametrize("mark", [{"label": False}, {"learn": False}, {"rejected": True}, {"feedback": "dislike"}])
+def test_a_turn_marked_as_bad_is_only_context(learned, write, mark):
+    record = {"messages": [user("Hi"), assistant("Hello.") | mark, user("2+3?"), GOOD]}
+    assert learned(write("a.jsonl", [record])) == [AFTER_HISTORY]
+
+
+def test_a_mask_on_a_turn_is_asked_about(load, write):
+    with pytest.raises(UserError, match='Rename it to "train" or to "masked"'):
+        load(write("a.jsonl", [{"messages": [user("2+3?"), GOOD | {"mask": True}]}]))
+
+
+def test_keys_of_a_turn_that_are_not_used_are_counted(load, write):
+    reply = GOOD | {"rating": 2, "id": "a", "audio": None, "reasoning_details": [{"data": "encrypted"}]}
+    said = summary(load(write("a.jsonl", [{"messages": [user("2+3?"), reply]}] * 2)))
+    assert "2 with rating in a turn, which is not used" in said
+    assert "2 with reasoning_details in a turn" in said
+    assert said.count("in a turn") == 2
+
+
+@pytest.mark.parametrize(
+    ("logged", "meaning"),
+    [
+        ({"reasoning_details": [{"type": "reasoning.text", "text": "Add."}]}, {"reasoning": "Add."}),
+        ({"reasoning": "Add up.", "thinking_blocks": [{"thinking": "Add up."}]}, {"reasoning": "Add up."}),
+        ({"reasoningContent": "Add."}, {"reasoning": "Add."}),
+        ({"thought": "Add."}, {"reasoning": "Add."}),
+        ({"toolCalls": [{"name": "add"}]}, {"tool_calls": [{"name": "add"}]}),
+        ({"content": "", "refusal": "I cannot."}, {"content": "I cannot."}),
+    ],
+)
+def test_other_spellings_of_a_turns_parts_are_read(logged, meaning):
+    assert read_messages([GOOD | logged]) == read_messages([GOOD | meaning]) != [GOOD]
+
+
+def test_a_reply_beside_a_finished_chat_is_never_dropped_in_silence(load, learned, write):
+    name = write("a.jsonl", [{"messages": HISTORY[:2], "prompt": "2+3?", "response": "Five."}])
+    with pytest.raises(UserError, match="--columns messages prompt response, or the turns alone"):
+        learned(name)
+    assert learned(name, columns=["messages", "prompt", "response"]) == [AFTER_HISTORY]
+    repeated = {"messages": [user("2+3?"), GOOD], "prompt": "2+3?", "response": "5"}
+    assert "1 with response not used" in summary(load(write("b.jsonl", [repeated])))
+    with pytest.raises(UserError, match="any of response, output could answer"):
+        learned(write("c.jsonl", [{"messages": HISTORY, "response": "Five.", "output": "5"}]))
 
 
 def test_a_label_that_is_no_verdict_is_asked_about(learned, write):
@@ -138,9 +209,35 @@ def test_a_reasoning_column_is_learned_with_the_reply(learned, write, record, co
     assert [text] == learned(write("b.jsonl", [spelled_out]))
 
 
-def test_a_switch_is_not_reasoning(learned, write):
-    record = {"input": "2+3?", "output": "Five.", "reasoning": "off"}
-    assert learned(write("a.jsonl", [record])) == [exchange("2+3?", "Five.")]
+def test_a_switch_or_a_remark_is_not_reasoning(load, learned, write):
+    others = [
+        {"reasoning": "off"},
+        {"reasoning": "deductive"},
+        {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+        {"requires_reasoning": "a great deal"},
+        {"reviewer_thoughts": "This is sloppy."},
+    ]
+    name = write("a.jsonl", [{"input": "2+3?", "output": "Five."} | other for other in others])
+    assert learned(name) == [exchange("2+3?", "Five.")] * 5
+    assert "2 with reasoning not used" in summary(load(name))
+    with pytest.raises(UserError, match=r"anns_thoughts may be .*--columns q a\.$"):
+        learned(write("b.jsonl", [{"q": "2+3?", "a": "Five.", "anns_thoughts": "This is sloppy."}]))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"body": "On cats.", "category": "pets"},
+        {"text": "On cats. " * 60, "category": "pets"},
+        {"text": "On cats.", "category": ""},
+        {"text": "On cats.", "labels": ["pets", "fur"]},
+    ],
+)
+def test_an_article_beside_a_category_is_asked_about(learned, write, record):
+    column, article = next(iter(record.items()))
+    with pytest.raises(UserError, match=f"as a document with --columns {column},"):
+        learned(write("a.jsonl", [record]), skip_bad=True)
+    assert learned("a.jsonl", columns=column) == [f"{article}<eos>"]
 
 
 @pytest.mark.parametrize(
@@ -181,6 +278,18 @@ def test_an_object_of_texts_or_of_words(learned, write):
     name = write("b.json", '{"cat": "chat"}')
     assert learned(name, columns=["key", "value"]) == [exchange("cat", "chat")]
     assert learned(name, columns="value") == ["chat<eos>"]
+
+
+@pytest.mark.parametrize("whole", [{"Prices": {"Tea?": "Three."}}, {"Tea?": ["Three."]}])
+def test_questions_under_headings_or_with_lists_of_replies(learned, write, whole):
+    assert learned(write("a.json", json.dumps(whole))) == [exchange("Tea?", "Three.")]
+
+
+@pytest.mark.parametrize(("key", "value"), [("tea", "A hot drink."), ("hi", "Hello"), ("茶多少钱", "三个贝壳")])
+def test_an_object_that_may_be_a_glossary_names_the_flag_that_reads_it(learned, write, key, value):
+    with pytest.raises(UserError, match="--columns key value"):
+        learned(write("a.json", json.dumps({key: value})))
+    assert learned("a.json", columns=["key", "value"]) == [exchange(key, value)]
 
 
 NOT_DATA = {

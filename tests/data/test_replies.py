@@ -74,6 +74,8 @@ def test_the_reasoning_of_every_reply_is_learned(prepared, template):
     assert all(part in second_text for part in ("Add one.", "Six."))
     assert "Count up." not in prompts(corpus)[1]
     assert corpus.parts[0].cache.records["continues"].tolist() == [False, True]
+    _, (second_prompt, _) = runs(corpus)
+    assert f"{len(second_prompt):,} tokens of context in the later examples" in summary(corpus)
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gemma4_v7", "glm4_7", "deepseek_r1_distill"])
@@ -93,6 +95,7 @@ def test_a_reply_does_not_change_the_last_token_of_its_prompt(load, write, mergi
     for index, (prompt, ids) in zip((1, 3, 5), runs(corpus), strict=True):
         assert prompt == tokenizer.apply_chat_template(messages[:index], add_generation_prompt=True, return_dict=False)
         assert tokenizer.decode(prompt + ids).endswith("Assistant:\n" + messages[index]["content"] + "</s>")
+    assert "1 split after a reply whose first characters would merge" in summary(corpus)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +198,16 @@ def test_reasoning_is_written_as_text_where_the_template_has_no_place_for_it(pre
 def test_a_reply_that_only_mentions_the_closing_tag_is_learned_whole(prepared):
     (text,) = scored_texts(prepared("deepseek_r1_distill_v2", user("Which tag?"), reply("Write </think> there.")))
     assert text.startswith("Write </think> there.")
+
+
+@pytest.mark.parametrize("template", ["qwen3_5_think", "deepseek_r1_distill", "glm4_7"])
+def test_a_reply_that_speaks_of_the_tags_is_not_parted_at_them(prepared, template):
+    mentions = ["Use <think> and </think> tags.", "Close it with </think> and go on."]
+    for mention in mentions:
+        (text,) = scored_texts(prepared(template, user("Which tags?"), reply(mention)))
+        reasoning, _, answer = text.partition("</think>")
+        assert not reasoning.strip()
+        assert answer.lstrip().startswith(mention)
 
 
 @pytest.mark.parametrize(

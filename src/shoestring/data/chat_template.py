@@ -1,4 +1,4 @@
-"""A chat template: rendering with it, and what trial conversations show about how it ends a reply."""
+"""Renders conversations with a chat template, and finds from trial conversations how it ends a reply."""
 
 import re
 from datetime import date
@@ -11,16 +11,27 @@ from shoestring.data.records import BadRecord, Conversation, Message, read_messa
 from shoestring.data.text import Encoder, any_of
 from shoestring.errors import UserError
 
-TEMPLATE_DAY = date(2024, 7, 26)  # for "today" in training, since a run must get the same tokens whenever it resumes
+TEMPLATE_DAY = date(2024, 7, 26)  # This is "today" in training, so that a run resumes with the same tokens on any day.
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
-_TURNS = "{%% for m in messages %%}%s{%% endfor %%}{%% if add_generation_prompt %%}%s{%% endif %%}"
-_EOS = "(eos_token if m.role == 'assistant' else '')"
 BUILT_IN = {
-    "chatml": _TURNS
-    % (r"{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}", r"{{ '<|im_start|>assistant\n' }}"),
-    "headings": _TURNS
-    % (rf"{{{{ '### ' + m.role.title() + ':\n' + m.content + {_EOS} + '\n' }}}}", r"{{ '### Assistant:\n' }}"),
-    "plain": _TURNS % (f"{{{{ m.content + {_EOS} }}}}", ""),
+    "chatml": (
+        "{% for m in messages %}"
+        r"{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
+        "{% endfor %}"
+        r"{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    ),
+    "headings": (
+        "{% for m in messages %}"
+        r"{{ '### ' + m.role.title() + ':\n' + m.content + (eos_token if m.role == 'assistant' else '') + '\n' }}"
+        "{% endfor %}"
+        r"{% if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}"
+    ),
+    "plain": (
+        "{% for m in messages %}"
+        "{{ m.content + (eos_token if m.role == 'assistant' else '') }}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}{% endif %}"
+    ),
 }
 _USUAL_ROW_TOKENS = 8192
 _EXCHANGE = [ASK, said(as_thought("?") + MARK)]
@@ -45,6 +56,11 @@ class Ending(NamedTuple):
 
 
 class Template:
+    """The chat template of a run.
+
+    `choice` is --chat-template, `day` replaces today's date, and `row_tokens` is the length of a training row.
+    """
+
     def __init__(
         self,
         tokenizer: Any,
@@ -53,14 +69,16 @@ class Template:
         day: date | None = None,
         row_tokens: int = _USUAL_ROW_TOKENS,
     ) -> None:
-        self.tokenizer, self.encoder = tokenizer, encoder
+        self.tokenizer = tokenizer
+        self.encoder = encoder
         self._row_tokens = row_tokens
         if choice is None and not tokenizer.chat_template:
-            choice = "headings"  # a base model knows EOS, but was never trained on ChatML's tokens
+            choice = "headings"  # A base model knows EOS, but was never trained on ChatML's tokens.
         self.name = choice or "the model's own"
-        self.source: Any = tokenizer.chat_template  # a few models have several, by name
+        self.source: Any = tokenizer.chat_template  # A few models have several, by name.
         if choice in BUILT_IN:
-            self.source = ("{{ bos_token }}" if encoder.bos == [tokenizer.bos_token_id] else "") + BUILT_IN[choice]
+            bos = "{{ bos_token }}" if encoder.bos == [tokenizer.bos_token_id] else ""
+            self.source = bos + BUILT_IN[choice]
         elif choice:
             try:
                 self.source = Path(choice).expanduser().read_text("utf-8-sig")
@@ -74,10 +92,13 @@ class Template:
         self.forms = Forms(self.try_render, encoder)
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        return self._apply(_with_parts(messages) if self._trial.needs_parts else messages, tools, prompt)
+        """Returns the conversation's text. With `prompt`, that ends with the opening of the next reply."""
+        if self._trial.needs_parts:
+            messages = _with_parts(messages)
+        return self._apply(messages, tools, prompt)
 
     def try_render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        """The rendering, or the empty string if the template refuses the conversation."""
+        """Returns the rendering, or the empty string if the template refuses the conversation."""
         try:
             return self.render(messages, tools, prompt)
         except BadRecord:
@@ -90,10 +111,12 @@ class Template:
         A template that rewrites history makes an example for each reply, so the work grows with the square of this
         length. For other templates it is at least the usual length, which lets runs share their cached tokens.
         """
-        prompt, exchange, continued, _ = self._trial
-        is_kept = continued.startswith(exchange)
-        follows_prompt = exchange.startswith(prompt + _EXCHANGE[1]["content"])
-        return max(self._row_tokens, _USUAL_ROW_TOKENS) if is_kept and follows_prompt else self._row_tokens
+        trial = self._trial
+        keeps_history = trial.continued.startswith(trial.exchange)
+        reply_follows_prompt = trial.exchange.startswith(trial.prompt + _EXCHANGE[1]["content"])
+        if keeps_history and reply_follows_prompt:
+            return max(self._row_tokens, _USUAL_ROW_TOKENS)
+        return self._row_tokens
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -105,6 +128,7 @@ class Template:
 
     @cached_property
     def ending(self) -> Ending:
+        """How a reply without tool calls ends."""
         _, found, after = self._trial.exchange.rpartition(MARK)
         if not found:
             raise UserError(
@@ -129,7 +153,7 @@ class Template:
 
     @cached_property
     def call_ending(self) -> Ending:
-        """Some templates hand over to a tool with another token than the one that ends a turn."""
+        """How a reply with calls ends. Some templates hand over to a tool with a token of its own."""
         ending = self.ending
         if not self.forms.calls:
             return ending
@@ -137,18 +161,24 @@ class Template:
         text = self.try_render([asked, called], PROBE_TOOLS).removesuffix(ending.trailer)
         if text.endswith(ending.stop):
             return ending
-        last = next((token[0] for token in self._added_token.finditer(text) if token.end() == len(text)), None)
-        two_calls = self.try_render(self.forms.probe_calls(2)[:2], PROBE_TOOLS)
-        if last and two_calls.count(last) <= text.count(last):  # A token that follows each call cannot be the stop.
-            return Ending(last, ending.trailer, "", last)
+
+        tokens = list(self._added_token.finditer(text))
+        if tokens and tokens[-1].end() == len(text):
+            last = tokens[-1][0]
+            two_calls = self.try_render(self.forms.probe_calls(2)[:2], PROBE_TOOLS)
+            follows_each_call = two_calls.count(last) > text.count(last)  # Such a token cannot be the stop.
+            if not follows_each_call:
+                return Ending(last, ending.trailer, "", last)
+
         continued = self.try_render([asked, called, result], PROBE_TOOLS, prompt=True)
-        following = self._opening_token(continued[len(text) :]) if continued.startswith(text) else None
-        if ending.missing and following:
-            return Ending("", ending.trailer, following, following.lstrip())
+        if ending.missing and continued.startswith(text):
+            following = self._opening_token(continued[len(text) :])
+            if following:
+                return Ending("", ending.trailer, following, following.lstrip())
         return ending
 
     def _opening_token(self, next_turn: str) -> str | None:
-        """The token that opens the next turn, with the space before it. GLM, for one, stops at that token."""
+        """Returns the token that opens the next turn, with the space before it. GLM, for one, stops at that token."""
         token = self._added_token.search(next_turn)
         if not token or next_turn[: token.start()].strip() or token[0] == self.tokenizer.bos_token:
             return None
@@ -181,14 +211,14 @@ class Template:
             return self.tokenizer.apply_chat_template(
                 messages, tools or None, chat_template=source, add_generation_prompt=prompt, tokenize=False
             )
-        except Exception as error:  # a template is a program, and may raise anything
+        except Exception as error:  # A template is a program, and may raise anything.
             raise BadRecord(f"the chat template refuses this conversation: {str(error)[:200].rstrip('.')}.") from None
 
 
 def encode_chat(
     tokenizer: Any, messages: list[Message], special_tokens: bool = False, tools: list[Any] | None = None
 ) -> list[int]:
-    """The prompt for the next reply, exactly as training shows it."""
+    """Returns the tokens of the prompt for the next reply, exactly as training shows it."""
     encoder = Encoder(tokenizer, special_tokens)
     template = Template(tokenizer, encoder)
     try:

@@ -1,4 +1,4 @@
-"""Rewriting a conversation into the forms that a chat template shows.
+"""Rewrites a conversation into the forms that a chat template shows.
 
 Templates drop what they have no place for without a word. Each question about a template is answered once, by
 rendering a trial conversation and looking for its text in the result.
@@ -34,12 +34,13 @@ class Forms:
     """What one template has a place for. `render` returns the empty string for a conversation that it refuses."""
 
     def __init__(self, render: Callable[..., str], encoder: Encoder) -> None:
-        self._render, self._encoder = render, encoder
+        self._render = render
+        self._encoder = encoder
 
     def fit(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
-        """The conversation with what this template would drop or refuse written into its turns, and what that was."""
-        messages = [self._guarded_turn(message) for message in conversation.messages]
-        tools = self._guarded(conversation.tools)
+        """Writes into the turns what this template would drop or refuse. Returns the result, and what was changed."""
+        messages = [self._escaped_turn(message) for message in conversation.messages]
+        tools = self._escaped(conversation.tools)
         changes: list[str] = []
         if any("tool_calls" in message or message["role"] == "tool" for message in messages):
             messages = self._fit_calls(messages, changes)
@@ -47,21 +48,24 @@ class Forms:
             messages = [self._fit_reasoning(message, changes) for message in messages]
         if tools and not self._takes_tools:
             listed = "<tools>\n" + "\n".join(map(_json, tools)) + "\n</tools>"
-            system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
-            messages, tools = [{"role": "system", "content": system + listed}, *messages], []
+            if messages[0]["role"] == "system":
+                listed = f"{messages[0]['content']}\n\n{listed}"
+                messages = messages[1:]
+            messages = [{"role": "system", "content": listed}, *messages]
+            tools = []
             changes.append("with their tools listed in the system turn, since the template has no place for them")
         return Conversation(self._fit_prompts(messages, changes), tools), changes
 
     def reasoning_key(self, reply: Message) -> str | None:
-        """The key under which the template takes this reply's reasoning."""
+        """Returns the key under which the template takes this reply's reasoning."""
         return self._call_reasoning_key if "tool_calls" in reply else self._reasoning_key
 
     def probe_calls(self, count: int, form: CallForm | None = None) -> list[Message]:
-        """A question, a reply that makes `count` calls, and their results."""
+        """Returns a question, a reply that makes `count` calls, and their results."""
         calls = [{"name": "probe_name", "arguments": {"n": f"probe_value{n}"}} for n in range(count)]
         results = [{"role": "tool", "content": f"probe_result{n}"} for n in range(count)]
         messages = read_messages([ASK, {"role": "assistant", "tool_calls": calls}, *results])
-        return _in_form(messages, form or self.calls or CallForm(False, False))
+        return _in_form(messages, form or self.calls or CallForm(needs_ids=False, needs_json_text=False))
 
     @cached_property
     def calls(self) -> CallForm | None:
@@ -102,7 +106,7 @@ class Forms:
         return bare | {key: reasoning}
 
     def _fit_prompts(self, messages: list[Message], changes: list[str]) -> list[Message]:
-        """Join system and user turns to their neighbours where the template has no place for them apart."""
+        """Joins system and user turns to their neighbours where the template has no place for them apart."""
         fitted: list[Message] = []
         for message in messages:
             must_join = False
@@ -116,7 +120,8 @@ class Forms:
             if previous["role"] != message["role"]:
                 fitted.append(message)
                 continue
-            must_join = must_join or "was_system" in previous
+            if "was_system" in previous:
+                must_join = True
             if not must_join and message["role"] == "user" and not self._takes_two_user_turns:
                 must_join = True
                 changes.append("with user turns joined, since the template wants turns to alternate")
@@ -161,33 +166,43 @@ class Forms:
 
     @cached_property
     def _reasoning_key(self) -> str | None:
-        return next((key for key in REASONING_KEYS if MARK in self._render([ASK, said("!") | {key: MARK}])), None)
+        return self._find_reasoning_key(said("!"))
 
     @cached_property
     def _call_reasoning_key(self) -> str | None:
-        called = self.probe_calls(1)[1]
-        return next((key for key in REASONING_KEYS if MARK in self._render([ASK, called | {key: MARK}])), None)
+        _, called, _ = self.probe_calls(1)
+        return self._find_reasoning_key(called)
+
+    def _find_reasoning_key(self, reply: Message) -> str | None:
+        for key in REASONING_KEYS:
+            if MARK in self._render([ASK, reply | {key: MARK}]):
+                return key
+        return None
 
     @cached_property
     def _takes_all_beside_a_call(self) -> bool:
         called = self.probe_calls(1)[1] | {"content": MARK, str(self._call_reasoning_key): MARK}
         return self._render([ASK, called]).count(MARK) >= 2
 
-    def _guarded_turn(self, message: Message) -> Message:
-        """The tags around a reply's reasoning are part of its form, so they stay tokens even if they are special."""
-        guarded = {key: value if key == "role" else self._guarded(value) for key, value in message.items()}
+    def _escaped_turn(self, message: Message) -> Message:
+        """Escapes special tokens in a turn. The tags around a reply's reasoning are part of its form, and stay."""
+        if len(message) == 2 and not self._encoder.holds_special(message["content"]):
+            return message  # Most turns are a role and plain words.
+        escaped = {key: value if key == "role" else self._escaped(value) for key, value in message.items()}
         if message["role"] == "assistant" and END_THINK in message["content"]:
             before, _, answer = message["content"].partition(END_THINK)
             pieces = [self._encoder.escape_special_tokens(piece) for piece in before.split(THINK, 1)]
-            guarded["content"] = THINK.join(pieces) + END_THINK + self._encoder.escape_special_tokens(answer)
-        return guarded
+            escaped["content"] = THINK.join(pieces) + END_THINK + self._encoder.escape_special_tokens(answer)
+        return escaped
 
-    def _guarded(self, value: Any) -> Any:
+    def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._encoder.escape_special_tokens(value)
         if isinstance(value, dict):
-            return {self._encoder.escape_special_tokens(key): self._guarded(item) for key, item in value.items()}
-        return [self._guarded(item) for item in value] if isinstance(value, list) else value
+            return {self._encoder.escape_special_tokens(key): self._escaped(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._escaped(item) for item in value]
+        return value
 
 
 def said(text: str) -> Message:
@@ -209,21 +224,23 @@ def _json(value: Any) -> str:
 def _in_form(messages: list[Message], form: CallForm) -> list[Message]:
     if form.needs_ids:
         messages = _with_ids(messages)
-    return [_arguments_as_text(message) for message in messages] if form.needs_json_text else messages
+    if form.needs_json_text:
+        messages = [_arguments_as_text(message) for message in messages]
+    return messages
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:
-    """Give each call an id that any template accepts, and each result the id and name of its call."""
+    """Gives each call an id that any template accepts, and each result the id and name of its call."""
     written = []
     waiting: list[tuple[Any, dict[str, Any]]] = []  # Each unanswered call is kept with the id that the data gave it.
-    made = 0
+    call_number = 0
     for message in messages:
         if "tool_calls" in message:
             waiting = []
             for call in message["tool_calls"]:
-                made += 1
+                call_number += 1
                 is_accepted = isinstance(call.get("id"), str) and _STRICT_ID.fullmatch(call["id"])
-                waiting.append((call.get("id"), call if is_accepted else call | {"id": f"call{made:05}"}))
+                waiting.append((call.get("id"), call if is_accepted else call | {"id": f"call{call_number:05}"}))
             message = message | {"tool_calls": [call for _, call in waiting]}
         elif message["role"] == "tool" and waiting:
             given = [(given_id, call["function"]["name"]) for given_id, call in waiting]
@@ -234,15 +251,18 @@ def _with_ids(messages: list[Message]) -> list[Message]:
 
 
 def _answered(calls: list[tuple[Any, str]], result: Message) -> int:
-    """Which of these ids and names a result answers: the one with its id, or else its name, or else the first."""
+    """Returns the index of the call that a result answers: that with its id, or else its name, or else the first."""
     for index, (call_id, _) in enumerate(calls):
         if call_id and str(call_id) == result.get("tool_call_id"):
             return index
-    return next((index for index, (_, name) in enumerate(calls) if name == result.get("name")), 0)
+    for index, (_, name) in enumerate(calls):
+        if name == result.get("name"):
+            return index
+    return 0
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Follow each of a turn's calls with its own result. The turn's text and reasoning stay with the first call."""
+    """Follows each of a turn's calls with its own result. The turn's text and reasoning stay with the first call."""
     written: list[Message] = []
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         turns = list(run)
@@ -253,7 +273,8 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
         reply = written.pop()
         for result in turns:
             given = [(call.get("id"), call["function"]["name"]) for call in calls]
-            written += [reply | {"tool_calls": [calls.pop(_answered(given, result))]}, result]
+            call = calls.pop(_answered(given, result))
+            written += [reply | {"tool_calls": [call]}, result]
             reply = without_reasoning(reply) | {"content": ""}
     if any(len(message.get("tool_calls", [])) > 1 for message in written):
         raise BadRecord(
@@ -272,14 +293,20 @@ def _arguments_as_text(message: Message) -> Message:
 
 
 def _calls_as_text(messages: list[Message]) -> list[Message]:
+    """Writes calls into their reply's text, and each run of results into one turn of the user."""
     written: list[Message] = []
-    for previous, message in zip([ASK, *messages], messages, strict=False):
+    follows_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
         calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", [])]
-        if message["role"] == "tool":
-            earlier = written.pop()["content"] + "\n" if previous["role"] == "tool" else ""
-            message = {"role": "user", "content": f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"}
+        if is_result:
+            content = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if follows_result:
+                content = written.pop()["content"] + "\n" + content
+            message = {"role": "user", "content": content}
         elif calls:
-            content = "\n".join(filter(None, [message["content"], *calls]))
+            content = "\n".join(text for text in (message["content"], *calls) if text)
             message = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
         written.append(message)
+        follows_result = is_result
     return written

@@ -1,4 +1,4 @@
-"""Opening a file as what it is, and reading its records."""
+"""Opens a file as what it is: unpacks it, decodes it, and hands it to the reader of its format."""
 
 import codecs
 import gzip
@@ -12,8 +12,7 @@ from typing import Any, BinaryIO, Literal
 
 from shoestring.config.settings import DataConfig
 from shoestring.data.jsons import json_lines, json_values, starts_with_records
-from shoestring.data.records import BadRecord, Numbered, ReadStats, TextFile
-from shoestring.data.schemas import LeftOut
+from shoestring.data.records import BadRecord, LeftOut, Numbered, ReadStats, TextFile
 from shoestring.data.tables import table_rows
 
 if sys.version_info >= (3, 14):
@@ -34,7 +33,16 @@ _FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in end
 _COMPRESSED = (".gz", ".zst", ".zstd")
 _BLOCK_CHARS = 2**20
 _SAMPLE_BYTES = 2**20
-_NOT_DETECTED = ("utf-7", "hz")  # These are spelled in ASCII, so that a URL or a formula can look like them.
+# chardet's statistics use this many bytes. Showing it more would only let one stray byte rule out UTF-8.
+_EVIDENCE_BYTES = 2**14
+# A URL or a formula can look like UTF-7 or HZ. ISO-8859-15 is rare, and would turn the ½ of cp1252 into œ.
+_NOT_DETECTED = ("utf-7", "hz", "iso8859-15")
+_ISO_2022 = ("iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
+_SEVEN_BIT_ENCODINGS = ("ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be", *_ISO_2022)
+# Logs, DOS files and text from PDFs hold these, which chardet counts as binary. ISO-2022's escapes are not matched.
+_TEXT_CONTROL = re.compile(rb"[\a\x08\v\f\x1a\x7f]|\x1b(?![$(])")
+# The middle of a long run of ASCII is cut in fours of bytes, which keeps UTF-16 and UTF-32 aligned.
+_LONG_ASCII = re.compile(rb"(?<![\t\n\r -~])([\t\n\r -~]{128})(?:[\t\n\r -~]{4})+([\t\n\r -~]{128})")
 # These files are made of ordinary characters, but those are not the text that a reader of the file sees.
 _NOT_THEIR_TEXT = {
     b"%PDF-": "this is a PDF file. Save it as text first.",
@@ -55,7 +63,7 @@ DAMAGE = (Unreadable, OSError, EOFError, zlib.error, zstd.ZstdError, UnicodeErro
 
 
 def format_of(name: str) -> Format | None:
-    """The format that a file's name promises."""
+    """Returns the format that a file's name promises."""
     path = PurePosixPath(name.lower())
     if path.suffix in _COMPRESSED:
         path = path.with_suffix("")
@@ -70,7 +78,8 @@ def read_file(raw: BinaryIO, name: str, settings: DataConfig, stats: ReadStats) 
     """Yields each record with its line: a TextFile, a value as JSON would give it, a LeftOut or a BadRecord."""
     kind = format_of(name) or "text"
     head = _unpacked(raw, name).read(_SAMPLE_BYTES)
-    if reason := _why_not_data(head, kind):
+    reason = _why_not_data(head, kind)
+    if reason:
         yield 0, BadRecord(reason)
         return
     if _PRIVATE_KEY.match(head):
@@ -78,7 +87,8 @@ def read_file(raw: BinaryIO, name: str, settings: DataConfig, stats: ReadStats) 
         return
     if kind in ("parquet", "arrow"):
         raw.seek(0)
-        yield from enumerate(map(without_filler, _arrow_rows(raw, kind)), 1)
+        for number, row in enumerate(_arrow_rows(raw, kind), 1):
+            yield number, without_filler(row)
         return
 
     sample = head
@@ -117,12 +127,20 @@ def _why_not_data(head: bytes, kind: Format) -> str | None:
 
 
 def _encoding(sample: bytes, named: str | None, stats: ReadStats) -> str | None:
-    """The codec to read a file with, or None for a binary file. `named` is for the files that are not Unicode."""
+    """Returns the codec to read a file with, or None for a binary file. `named` is for files that are not Unicode."""
     import chardet
 
-    # The rest of the file may need a superset of what the sample needs. That of ASCII is UTF-8 here, not cp1252.
+    # Only the bytes beyond ASCII tell encodings apart, so chardet is shown those with the words around them.
+    evidence = _LONG_ASCII.sub(rb"\1\2", _TEXT_CONTROL.sub(b" ", sample))
+    is_seven_bit = evidence[:_EVIDENCE_BYTES].isascii()
     detected = chardet.detect(
-        sample, max_bytes=_SAMPLE_BYTES, exclude_encodings=_NOT_DETECTED, prefer_superset=not sample.isascii()
+        evidence,
+        max_bytes=_EVIDENCE_BYTES,
+        include_encodings=_SEVEN_BIT_ENCODINGS if is_seven_bit else None,
+        exclude_encodings=_NOT_DETECTED,
+        # The rest of the file may need a superset of what the sample needs. That of ASCII is UTF-8 here, not cp1252.
+        prefer_superset=not is_seven_bit,
+        no_match_encoding="utf-8" if is_seven_bit else "cp1252",
     )
     encoding = codecs.lookup(detected["encoding"]).name if detected["encoding"] else ""
     named = codecs.lookup(named).name if named else ""
@@ -140,14 +158,14 @@ def _encoding(sample: bytes, named: str | None, stats: ReadStats) -> str | None:
 
 
 def _first_block_beyond_ascii(stream: BinaryIO) -> bytes:
-    while block := stream.read(_SAMPLE_BYTES):
+    for block in iter(lambda: stream.read(_SAMPLE_BYTES), b""):
         if not block.isascii():
-            break
-    return block
+            return block
+    return b""
 
 
 def _unpacked(raw: BinaryIO, name: str) -> Any:
-    """The file's bytes from their start. Both unpackers join frames, and raise where a file was cut short."""
+    """Returns the file's bytes from their start. Both unpackers join frames, and raise where a file was cut short."""
     raw.seek(0)
     match PurePosixPath(name).suffix.lower():
         case ".gz":
@@ -178,7 +196,12 @@ def _arrow_rows(raw: BinaryIO, kind: Format) -> Iterator[dict[str, Any]]:
 
 
 def without_filler(value: Any, depth: int = 0) -> Any:
-    """Arrow gives every object of a column the keys of all the others, as null. Rows and turns may keep them."""
+    """Removes the null keys that Arrow gives every object of a column, since a tool call would be learned with them.
+
+    A row is at depth 0 and a turn at depth 1. Those keep theirs, because a null content is not a missing one.
+    """
     if isinstance(value, dict):
         return {key: without_filler(item, depth + 1) for key, item in value.items() if depth < 2 or item is not None}
-    return [without_filler(item, depth) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_filler(item, depth) for item in value]
+    return value
