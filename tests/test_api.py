@@ -126,6 +126,7 @@ def test_a_new_run_takes_the_first_free_number(llama, chats, tmp_path, capsys):
 def test_results_have_short_reprs(llama, from_files):
     assert f"{from_files.after.perplexity:.2f}" in repr(from_files) and len(repr(from_files)) < 300
     assert repr(from_files.after).startswith("Evaluation(loss=")
+    assert "It fits" in repr(shoestring.plan(llama))
     corpus = shoestring.preview(llama, ROWS)
     assert repr(corpus) == "\n".join(corpus.summary())
 

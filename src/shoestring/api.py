@@ -30,7 +30,7 @@ from shoestring.terminal import note
 
 if TYPE_CHECKING:
     from shoestring.contrib.foreign_config import Imported
-    from shoestring.data import Corpus
+    from shoestring.data.corpus import Corpus
     from shoestring.exporting import Export
     from shoestring.generation import Reply
     from shoestring.planner.report import PlanEstimate

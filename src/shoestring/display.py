@@ -22,7 +22,7 @@ from shoestring.terminal import inert, note, show, show_table, size
 
 if TYPE_CHECKING:
     from shoestring.contrib.foreign_config import Imported
-    from shoestring.data import Corpus
+    from shoestring.data.corpus import Corpus
     from shoestring.exporting import Export
     from shoestring.generation import Reply, TextGenerator
     from shoestring.planner.report import PlanEstimate
