@@ -60,6 +60,14 @@ def test_plan_preview_and_eval_know_data_in_memory(llama, tmp_path, capsys):
     assert "trained on 5 of the 5 examples" in capsys.readouterr().err
 
 
+def test_a_list_of_texts_is_documents_and_a_list_of_names_is_sources(llama, tmp_path):
+    texts = [f"The shop opens at {hour} on some days." for hour in range(6)]
+    file = write_rows(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
+    assert shoestring.preview(llama, texts).tokens_digest == shoestring.preview(llama, [str(file)]).tokens_digest
+    with pytest.raises(UserError, match="Cannot find"):
+        shoestring.preview(llama, ["my notes.txt", "old faq.csv"])
+
+
 def test_steps_yields_what_train_logs(llama, from_files, tmp_path):
     steps = list(shoestring.steps(llama, ROWS, out=tmp_path / "run", eval_data=EVAL_ROWS, eval_every=2, **QUICK))
     assert [step.step for step in steps] == [1, 2, 3, 4]
