@@ -222,7 +222,7 @@ def _owners(layout: LayerLayout, stage_starts: Sequence[int]) -> dict[str, int]:
 
 def _tied_params(layout: LayerLayout, stage_starts: Sequence[int], owners: Mapping[str, int]) -> list[TiedParam]:
     """They are sorted, so that all stages exchange them in the same order."""
-    tied = set()
+    tied: set[TiedParam] = set()
     for layer_idx, layer in enumerate(layout.layers):
         reader = _stage_of(layer_idx, stage_starts)
         tied.update(TiedParam(name, owners[name], reader) for name in layer.reads if owners[name] != reader)
