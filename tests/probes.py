@@ -119,3 +119,14 @@ def train_with_late_copies(comm, *args, **settings):
 def train_with_resident_replicated_mlps(comm, *args, **settings):
     with changed_specs(".mlp.", sharded=False, location="device", state_location="device"):
         train_on(comm, *args, **settings)
+
+
+def train_with_plan(comm, changes, *args, **settings):
+    """Gives the engine a plan with these fields changed."""
+    real_init = engine.Engine.__init__
+
+    def init(self, layered, plan, *rest, **options):
+        real_init(self, layered, replace(plan, **changes), *rest, **options)
+
+    with mock.patch.object(engine.Engine, "__init__", init):
+        train_on(comm, *args, **settings)

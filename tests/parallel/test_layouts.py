@@ -1,4 +1,4 @@
-"""However the workers divide the model and the rows, they learn what one process does."""
+"""However the ranks divide the model and the rows, they learn what one process does."""
 
 import json
 import shutil
@@ -46,7 +46,7 @@ def test_every_layout_matches_the_oracle(tied, eleven, tmp_path, count, layout):
     assert [result.after.loss for result in results] == pytest.approx([expected] * count, rel=1e-5)
 
 
-def test_workers_weigh_by_their_tokens(llama, tmp_path):
+def test_ranks_weigh_by_their_tokens(llama, tmp_path):
     data = tmp_path / "rows.jsonl"
     data.write_text('{"text": "a"}\n{"text": "abcdefghi"}\n')
     on_workers(2, train_on, llama, data, tmp_path / "run")
@@ -64,7 +64,7 @@ def test_other_families_match_the_oracle(chats, tmp_path, family, layout):
 
 
 @pytest.mark.parametrize("layout", [{}, {"pipeline_stages": 2}])
-def test_frozen_weights_work_on_several_workers(tied, eleven, tmp_path, layout):
+def test_frozen_weights_work_on_several_ranks(tied, eleven, tmp_path, layout):
     settings = {
         "freeze": "blocks",
         "train_blocks": 1,
@@ -79,7 +79,7 @@ def test_frozen_weights_work_on_several_workers(tied, eleven, tmp_path, layout):
 
 
 @pytest.mark.parametrize("precision", ["exact", "compact"])
-def test_a_checkpoint_resumes_on_any_number_of_workers(tied, eleven, tmp_path, precision):
+def test_a_checkpoint_resumes_on_any_number_of_ranks(tied, eleven, tmp_path, precision):
     settings = {"precision": precision, "keep": 1, "micro_batch": 1, **FIVE_ROWS}
     on_workers(2, train_on, tied, eleven, tmp_path / "whole", steps=8, **settings)
     on_workers(2, train_on, tied, eleven, tmp_path / "half", steps=4, **settings)
@@ -109,7 +109,7 @@ def test_one_process_resumes_on_two(tied, eleven, tmp_path):
     assert_matches(run, oracle.train(tied, examples_by_step(tied, eleven, 5), adamw))
 
 
-def test_only_the_first_worker_needs_the_run_folder(tied, eleven, tmp_path):
+def test_only_the_first_rank_needs_the_run_folder(tied, eleven, tmp_path):
     run = train(tied, eleven, tmp_path / "run", steps=2, keep=1, device=DEVICE, **FIVE_ROWS)
     on_workers(2, resume_with_no_shared_disk, run, tmp_path / "elsewhere")
     assert_matches(run, oracle.train(tied, examples_by_step(tied, eleven, 5), adamw))
@@ -130,7 +130,7 @@ def test_replicas_that_would_always_be_idle_are_refused(tied, eleven):
         shoestring.plan(tied, eleven, workers=2, sync="local", seq_len=64, batch_tokens=64)
 
 
-def test_workers_that_differ_are_refused_at_the_start(tied, eleven, tmp_path):
+def test_ranks_that_differ_are_refused_at_the_start(tied, eleven, tmp_path):
     other_model = save_tiny_model(
         tmp_path / "model", "gpt2", lambda model: model.transformer.ln_f.bias.add_(1), n_layer=4
     )

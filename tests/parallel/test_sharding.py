@@ -64,3 +64,10 @@ def test_a_layer_may_mix_sharded_and_replicated_parameters(tied, eleven, tmp_pat
     settings = {"offload": "host", "batch_tokens": 5 * SEQ_LEN}
     on_workers(2, probes.train_with_resident_replicated_mlps, tied, eleven, tmp_path / "run", **settings)
     assert_matches(tmp_path / "run", oracle.train(tied, examples_by_step(tied, eleven, 5), adamw))
+
+
+def test_shards_that_are_partly_offloaded_serve_several_microbatch_groups(tied, eleven, tmp_path):
+    plan = {"microbatches_per_group": 1, "offloaded_weights": 2, "offloaded_states": 3, "states_on_disk": 1}
+    settings = {"micro_batch": 1, "batch_tokens": 5 * SEQ_LEN}
+    on_workers(2, probes.train_with_plan, plan, tied, eleven, tmp_path / "run", **settings)
+    assert_matches(tmp_path / "run", oracle.train(tied, examples_by_step(tied, eleven, 5), adamw))
