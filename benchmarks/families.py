@@ -2,10 +2,10 @@
 
     python benchmarks/families.py RESULTS_FOLDER [TYPE ...]
 
-Each type's default config is cut to a few layers and planned at its full width. It is then narrowed, saved as a
-checkpoint with random weights, and trained for two steps on packed rows with its weights offloaded. The losses, gradient
-norms and weights must be those of a plain loop over one document at a time, and the result must have the checkpoint's
-tensor names. A refusal counts only if it comes before any weight is read.
+Each type's default config is cut to a few layers and planned at its full width. It is then made tiny, saved as a
+checkpoint with random weights, and trained for two steps on packed rows with its weights offloaded. The losses,
+gradient norms and weights must be those of a plain loop over one document at a time, and the result must have the
+checkpoint's tensor names. A refusal counts only if it comes before any weight is read.
 
 A type runs in a forked process with limits on time and memory, and its result is kept in the folder. A second call
 runs only the types that are named or, with none named, those that have failed. The summary is the list in
@@ -114,7 +114,7 @@ CHANGES = {
 
 
 class NoCheckpoint(Exception):
-    """Plain transformers cannot build this type, or cannot run a narrow copy of it on text."""
+    """Plain transformers cannot build this type, or cannot run a tiny version of it on text."""
 
 
 def auto_class(model_type):
@@ -192,7 +192,7 @@ def save_checkpoint(model_type, folder):
                 with torch.device("meta"):
                     parameters = build.from_config(narrow).num_parameters()
                 if parameters > MOST_PARAMETERS:
-                    raise ValueError(f"The narrow copy has {parameters:,} parameters.")
+                    raise ValueError(f"The tiny version has {parameters:,} parameters.")
                 torch.manual_seed(0)
                 model = build.from_config(narrow, dtype=torch.float32)
                 with torch.no_grad():
@@ -305,7 +305,7 @@ def check(model_type, folder):
     except shoestring.UserError as error:
         return refusal_kind(str(error), missing), str(error).replace(f"{folder}{os.sep}", "")
     if missing:
-        return "planned but not trained, since no narrow copy runs", str(missing)
+        return "planned but not trained, since no tiny version runs", str(missing)
 
     difference = find_difference(model_type, model, folder)
     if difference:

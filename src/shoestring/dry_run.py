@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 from shoestring.config import Config
 from shoestring.data.corpus import Corpus, prepare
 from shoestring.generation import IncrementalDetokenizer
-from shoestring.modeling.probe import probe_model
-from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer
-from shoestring.models.chunked import ChunkedConfig
+from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer, probe_model
 from shoestring.planner.hardware import Hardware, detect
 from shoestring.planner.plan import ParallelDims, gpu_shortage, local_workers
 from shoestring.planner.profile import BatchShape, ModelProfile
@@ -78,8 +76,8 @@ def preview_data(config: Config) -> Corpus:
     corpus = prepare(
         config.job.data, load_tokenizer(source), config.data, seed=config.job.seed, context_tokens=source.context_tokens
     )
-    if isinstance(source.config, ChunkedConfig):
-        return ChunkedCorpus(**vars(corpus), chunk_tokens=source.config.chunk_tokens)
+    if source.chunk_tokens:
+        return ChunkedCorpus(**vars(corpus), chunk_tokens=source.chunk_tokens)
     return corpus
 
 

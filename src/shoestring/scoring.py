@@ -16,8 +16,7 @@ from shoestring.data.resolve import is_on_this_machine
 from shoestring.device import restoring_allocator_limit
 from shoestring.distributed.groups import ProcessGroups
 from shoestring.errors import ShoestringError, UserError
-from shoestring.modeling.probe import probe_model
-from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer
+from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer, probe_model
 from shoestring.planner.hardware import Hardware, detect
 from shoestring.planner.plan import ParallelDims
 from shoestring.planner.profile import BatchShape, ModelProfile

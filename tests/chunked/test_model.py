@@ -8,8 +8,7 @@ from shoestring.config.settings import ModelConfig
 from shoestring.errors import UserError
 from shoestring.modeling.build import meta_model
 from shoestring.modeling.load import load_model
-from shoestring.modeling.probe import probe_model
-from shoestring.modeling.resolve import find_model
+from shoestring.modeling.resolve import find_model, probe_model
 
 IDS = torch.randint(3, 259, (2, 23), generator=torch.Generator().manual_seed(0))
 

@@ -14,10 +14,8 @@ from shoestring import UserError
 from shoestring.config.settings import ModelConfig
 from shoestring.modeling.build import meta_model
 from shoestring.modeling.load import load_model
-from shoestring.modeling.probe import probe_model
-from shoestring.modeling.resolve import find_model
-from shoestring.models.h3 import H3Config, H3ForCausalLM
-from shoestring.models.h3.model import Diagonal, Shift
+from shoestring.modeling.resolve import find_model, probe_model
+from shoestring.models.h3 import Diagonal, H3Config, H3ForCausalLM, Shift
 
 WIDTH, DEPTH, HEADS, ATTENDS = 16, 3, 2, 1
 SIZE = f"h3:width={WIDTH},layers={DEPTH},heads={HEADS},attention={ATTENDS}"

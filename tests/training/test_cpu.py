@@ -100,7 +100,7 @@ def test_short_and_long_documents_in_bf16_match_attention_in_double(autocast):
     upstream, module = torch.randn(1, len(document), 4, 16).bfloat16(), SimpleNamespace(num_key_value_groups=2)
     with torch.autocast("cpu", enabled=autocast):
         given = [tensor.float() if autocast else tensor for tensor in tensors]
-        output = AttentionInterface()[attention.NAME](module, *given, mask)[0]
+        output = AttentionInterface()[attention.DOCUMENTS](module, *given, mask)[0]
     expected = F.scaled_dot_product_attention(*(t.double() for t in tensors), mask, enable_gqa=True).transpose(1, 2)
     assert output.dtype == torch.bfloat16
     ours, exact = ((each, *torch.autograd.grad(each, tensors, upstream.to(each))) for each in (output, expected))

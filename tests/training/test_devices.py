@@ -123,7 +123,7 @@ def test_a_t4_keeps_qwen3_off_colabs_disk(configs, install):
     install(T4)
     estimate = shoestring.plan(configs / "qwen3-1.7b", host_memory="11GiB")
     plan = estimate.plan
-    assert (plan.precision, plan.compute, plan.attention) == ("compact", "fp16", "own")
+    assert (plan.precision, plan.compute, plan.attention) == ("compact", "fp16", "default")
     assert estimate.fits and estimate.memory.disk_bytes == 0
     assert plan.repeats_kv
     # torch would run an update of bf16 weights uncompiled there, on whole tensors and without a word to the plan.
@@ -221,7 +221,7 @@ def test_the_planned_tiles_reach_the_kernel(tmp_path, monkeypatch):
 def test_without_triton_nothing_is_planned_as_compiled(configs, install):
     install(RTX_4090, triton=False)
     plan = shoestring.plan(configs / "qwen3-1.7b", compile="on").plan
-    assert (plan.compiles_blocks, plan.compiles_update, plan.attention) == (False, False, "own")
+    assert (plan.compiles_blocks, plan.compiles_update, plan.attention) == (False, False, "default")
 
 
 def test_a_cpu_without_a_compiler_knows_it_while_planning(llama, monkeypatch):
@@ -238,7 +238,7 @@ def test_a_resume_on_another_card_does_not_keep_kernels_that_it_lacks(configs, i
     install(RTX_3090, triton=False)
     second = shoestring.plan(configs / "gemma", compile="on", batch_tokens=2048)
     plan = resume.reuse_saved_plan(second, vars(first.plan), first.placement).plan
-    assert (plan.compiles_blocks, plan.attention, plan.micro_rows) == (False, "own", first.plan.micro_rows)
+    assert (plan.compiles_blocks, plan.attention, plan.micro_rows) == (False, "default", first.plan.micro_rows)
 
 
 def test_two_gpus_without_nccl_train_on_one_and_refuse_two_workers(llama, chats, tmp_path, install):

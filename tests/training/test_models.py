@@ -144,7 +144,7 @@ def test_evaluating_rwkv_does_not_rescale_the_weights_that_are_saved(chats, tmp_
     assert AutoConfig.from_pretrained(run / "model").rescale_every == 1
 
 
-def test_an_encoder_that_cannot_be_narrowed_is_still_refused(chats, tmp_path, monkeypatch):
+def test_an_encoder_with_no_tiny_version_is_still_refused(chats, tmp_path, monkeypatch):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
     AutoConfig.for_model("bert", vocab_size=VOCABULARY, **sizes).save_pretrained(tmp_path / "bert")
     tiny_tokenizer().save_pretrained(tmp_path / "bert")
@@ -153,7 +153,7 @@ def test_an_encoder_that_cannot_be_narrowed_is_still_refused(chats, tmp_path, mo
         train(tmp_path / "bert", chats, tmp_path / "run", from_scratch=True)
 
 
-def test_a_model_that_cannot_be_narrowed_trains_whole_and_says_why(llama, chats, tmp_path, monkeypatch, capsys):
+def test_a_model_with_no_tiny_version_trains_whole_and_says_why(llama, chats, tmp_path, monkeypatch, capsys):
     def fail(_config):
         raise RuntimeError("7 heads do not divide 32")
 

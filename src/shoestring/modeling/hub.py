@@ -1,6 +1,6 @@
-"""A model's files, in a local folder or at one commit of a Hub repository.
+"""Finds a model's files, in a local folder or at one commit of a Hub repository, and says in a line why a load failed.
 
-Keeping transformers quiet while a model loads, and saying in one line why one did not.
+A model that is in the cache keeps working when the Hub is out of reach.
 """
 
 import re
@@ -34,7 +34,10 @@ Failures = type[Exception] | tuple[type[Exception], ...]
 
 @contextmanager
 def loading(what: str, origin: str, failures: Failures = (OSError, ValueError)) -> Iterator[None]:
-    """Code that only parses a user's files passes `Exception`, since a damaged one can fail in any way."""
+    """Keeps transformers quiet, and turns `failures` into a short message.
+
+    Code that only parses a user's files passes `Exception`, since a damaged one can fail in any way.
+    """
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -57,11 +60,13 @@ def no_progress_bars() -> Iterator[None]:
 
 
 def check_format(name: str) -> None:
+    """Refuses a TensorFlow checkpoint, a GGUF file or a bare adapter, each with its own advice."""
     path = Path(name)
     inside = [file.name for file in path.iterdir()] if path.is_dir() else [path.name]
     has_torch = any(file.endswith((".safetensors", ".bin", ".pt")) for file in inside)
     is_prefix = Path(f"{name}.index").is_file()
-    if is_prefix or (not has_torch and any(re.search(r"\.h5$|\.ckpt.*\.index$|^saved_model\.pb$", n) for n in inside)):
+    has_tensorflow = any(re.search(r"\.h5$|\.ckpt.*\.index$|^saved_model\.pb$", file) for file in inside)
+    if is_prefix or (has_tensorflow and not has_torch):
         raise UserError(f"{name} is a TensorFlow checkpoint, and those are not supported. Convert it to PyTorch first.")
     if not has_torch and any(file.lower().endswith(".gguf") for file in inside):
         raise UserError(f"{name} is in the GGUF format, which is not supported. Name the model that it was made from.")
@@ -69,52 +74,20 @@ def check_format(name: str) -> None:
         raise UserError(f"{name} is an adapter, such as a LoRA. Merge it into its base model, and name the result.")
 
 
-def _reason(error: Exception, what: str, origin: str) -> str:
-    if isinstance(error.__cause__, GatedRepoError) or isinstance(error, GatedRepoError):
-        return "it is gated. Accept its terms on huggingface.co, then run: hf auth login"
-    if isinstance(error, RevisionNotFoundError):
-        return "it has no branch, tag or commit of that name. Check --revision."
-    if "trust_remote_code" in str(error):
-        return "it needs Python code of its own. Add --trust-remote-code if you trust its authors."
-    if what == "model" and (reason := _why_not_a_model(origin, error)):
-        return reason
-    text = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-    first_line = re.sub(r":\s*\n\s*", ": ", text.strip()).partition("\n")[0].rstrip(".")
-    if what == "tokenizer":
-        return f"{first_line}. Name another with --tokenizer."
-    return f"{first_line}."
-
-
-def _why_not_a_model(origin: str, error: Exception) -> str | None:
-    path = Path(origin)
-    if path.is_dir():
-        return None if (path / "config.json").exists() else "the folder has no config.json."
-    if path.is_file():
-        return None if path.suffix == ".json" else "it is a file. Name the folder that holds the model's config.json."
-    if address := re.match(r"https://(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", origin):
-        return f"name it without the address, as {address[1]}"
-    if isinstance(error, OSError | HFValidationError | RevisionResolutionError):
-        return (
-            "there is no such folder, and the Hub did not serve it. Check the name and the connection; "
-            "for a private model run: hf auth login"
-        )
-    return None
-
-
 def commit_of(name: str, revision: str | None) -> str | None:
-    """What a branch or tag stands for now, or did when the Hub was last in reach. A local path has none."""
+    """Returns what a branch or tag stands for, or did when the Hub was last in reach. A local path has none."""
     if Path(name).exists():
         return None
     try:
         return resolve_revision(name, revision=revision).resolved
-    except HfHubHTTPError:  # a rate limit or a lapsed login should not lock anyone out of their own cache
+    except HfHubHTTPError:  # A rate limit or a lapsed login should not lock anyone out of their own cache.
         with suppress(RevisionResolutionError):
             return resolve_revision(name, revision=revision, local_files_only=True).resolved
         raise
 
 
 def list_files(name: str, commit: str | None) -> list[str]:
-    """The names of the model's files, without those in subfolders.
+    """Returns the names of the model's files, without those in subfolders.
 
     If the Hub is out of reach and has never listed them, they are the files that its cache holds.
     """
@@ -130,7 +103,7 @@ def list_files(name: str, commit: str | None) -> list[str]:
 
 
 def fetch_optional(name: str, commit: str | None, file: str) -> Path | None:
-    """A file that a model can do without, or None if it has none."""
+    """Returns a file that a model can do without, or None if it has none."""
     if file not in list_files(name, commit):
         return None
     try:
@@ -140,8 +113,15 @@ def fetch_optional(name: str, commit: str | None, file: str) -> Path | None:
         return None
 
 
+def fetch_required(name: str, commit: str | None, file: str) -> Path:
+    path = fetch(name, commit, file)
+    if not path:
+        raise UserError(f"{name} is not whole: it has no {file}.")
+    return path
+
+
 def fetch(name: str, commit: str | None, *files: str) -> Path | None:
-    """The first of these files that the model has. A download that fails is an error, not a missing file."""
+    """Returns the first of these files that the model has. A download that fails is an error, not a missing file."""
     if Path(name).exists():
         return next((Path(name, file) for file in files if Path(name, file).is_file()), None)
     # The cache is asked for all of them first, since offline nothing can say that an earlier one does not exist.
@@ -157,7 +137,7 @@ def fetch(name: str, commit: str | None, *files: str) -> Path | None:
             return Path(hf_hub_download(name, file, revision=commit))
         except RemoteEntryNotFoundError:
             continue
-        except Exception as error:  # the Hub's client, its HTTP library and its storage each have their own
+        except Exception as error:  # The Hub's client, its HTTP library and its storage have their own errors.
             raise OSError(f"{file} did not download: {error}") from error
     return None
 
@@ -167,7 +147,7 @@ def _files_in(folder: Path) -> list[str]:
 
 
 def _published_files(name: str, commit: str | None) -> set[str] | None:
-    """The Hub's list of the files at a commit, or None if it cannot be had. The Hub is asked only once."""
+    """Returns the Hub's list of the files at a commit, or None if it cannot be had. The Hub is asked only once."""
     with suppress(CachedRepoTreeNotFoundError):
         return {file.path for file in get_cached_repo_tree(name, revision=commit)}
     try:
@@ -175,5 +155,39 @@ def _published_files(name: str, commit: str | None) -> set[str] | None:
         with no_progress_bars():
             snapshot_download(name, revision=commit, allow_patterns=["config.json", ".gitattributes"])
         return {file.path for file in get_cached_repo_tree(name, revision=commit)}
-    except Exception:  # as in `fetch`, a failure can be of any type
+    except Exception:  # As in `fetch`, a failure can be of any type.
         return None
+
+
+def _reason(error: Exception, what: str, origin: str) -> str:
+    if isinstance(error.__cause__, GatedRepoError) or isinstance(error, GatedRepoError):
+        return "it is gated. Accept its terms on huggingface.co, then run: hf auth login"
+    if isinstance(error, RevisionNotFoundError):
+        return "it has no branch, tag or commit of that name. Check --revision."
+    if "trust_remote_code" in str(error):
+        return "it needs Python code of its own. Add --trust-remote-code if you trust its authors."
+    reason = _why_not_a_model(origin, error) if what == "model" else None
+    if reason:
+        return reason
+    text = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+    first_line = re.sub(r":\s*\n\s*", ": ", text.strip()).partition("\n")[0].rstrip(".")
+    if what == "tokenizer":
+        return f"{first_line}. Name another with --tokenizer."
+    return f"{first_line}."
+
+
+def _why_not_a_model(origin: str, error: Exception) -> str | None:
+    path = Path(origin)
+    if path.is_dir():
+        return None if (path / "config.json").exists() else "the folder has no config.json."
+    if path.is_file():
+        return None if path.suffix == ".json" else "it is a file. Name the folder that holds the model's config.json."
+    address = re.match(r"https://(?:huggingface|hf)\.co/([^/]+/[^/?#]+)", origin)
+    if address:
+        return f"name it without the address, as {address[1]}"
+    if isinstance(error, OSError | HFValidationError | RevisionResolutionError):
+        return (
+            "there is no such folder, and the Hub did not serve it. Check the name and the connection; "
+            "for a private model run: hf auth login"
+        )
+    return None

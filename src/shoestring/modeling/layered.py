@@ -1,13 +1,9 @@
-"""Any transformers causal LM as a row of stages, with no code for any one family.
+"""Runs any transformers causal LM a layer at a time, with no code for any one family.
 
-The model's own forward runs with its blocks replaced by stand-ins. Going in, they record each block's arguments.
-Coming out, they hand back a few hidden states, and the model applies its own norm, head, scale and soft cap.
-
-Running the blocks' matrix products in fp8, through torchao. The weights stay as they are stored.
-
-The balancing loss of a mixture of experts, from the model's own routers and its own formula.
-
-Running only a part of a model's own forward, by putting stand-ins in the place of its blocks.
+The blocks are called directly. What comes before and after them is reached through the model's own forward, with the
+blocks replaced by stubs. For the embedding, the stubs record each block's arguments, such as its mask and rotary
+tables. For the head, they return the final hidden states, to which the model applies its own norm, output projection,
+scale and soft cap. `probe.py` checks that this gives the model's own gradients.
 """
 
 import sys
@@ -17,234 +13,111 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from shoestring.device import backend_for
 from shoestring.errors import UserError, import_extra
 from shoestring.modeling.attention import Attention, takes_ready_masks, use_attention
 from shoestring.modeling.lazy_load import LazyWeights
-from shoestring.modeling.structure import ModelStructure, block_modules, lay_out
+from shoestring.modeling.structure import (
+    LayerLayout,
+    ModelStructure,
+    block_modules,
+    layerwise_layout,
+    param_names,
+    whole_layout,
+)
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_FP8_SIZE_MULTIPLE = 16  # The fp8 kernels need both sides of a matrix to be multiples of this.
+_CAUSAL_CHECK_TOKENS = 6
 
-
-class _LastBlockReached(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Blocks:
-    modules: list[nn.Module]
-    tuple_length: int  # of a block's result; 0 where it is a bare tensor
-
-    def capture_layer_inputs(self, forward: Callable[[], object]) -> tuple[Tensor, list[Arguments]]:
-        """Runs what comes before the blocks. Returns the first one's input, and each one's other arguments."""
-        seen: list[Tensor] = []
-        arguments: list[Arguments] = []
-
-        def record(hidden_states: Tensor, *args: Any, **kwargs: Any) -> object:
-            seen.append(hidden_states)
-            arguments.append((args, kwargs))
-            if len(seen) == len(self.modules):
-                raise _LastBlockReached
-            return self._as_result(hidden_states)
-
-        with patch_forward(self.modules, record), suppress(_LastBlockReached):
-            forward()
-        return seen[0], arguments
-
-    def stub_layers(self, hidden: Tensor) -> AbstractContextManager[None]:
-        """Within this, a forward applies what comes after the blocks to `hidden`."""
-        return patch_forward(self.modules, lambda *_, **__: self._as_result(hidden))
-
-    def _as_result(self, hidden: Tensor) -> object:
-        return (hidden, *[None] * (self.tuple_length - 1)) if self.tuple_length else hidden
-
-
-@contextmanager
-def patch_forward(modules: Sequence[nn.Module], forward: Callable[..., object]) -> Iterator[None]:
-    own = [vars(module).get("forward") for module in modules]
-    try:
-        for module in modules:
-            vars(module)["forward"] = forward
-        yield
-    finally:
-        for module, previous in zip(modules, own, strict=True):
-            vars(module).pop("forward", None)
-            if previous is not None:
-                vars(module)["forward"] = previous
-
-
-def _default_weight(model: PreTrainedModel) -> float:
-    """The weight that transformers gives the loss, which it adds only if the config asks for the routers' logits.
-
-    Published configs have a coefficient even where they don't: gpt-oss's is 0.9, enough to drown what is to be learned.
-    """
-    text = model.config.get_text_config()
-    if not getattr(text, "output_router_logits", False):
-        return 0.0
-    for holder, name in ((model, "router_aux_loss_coef"), (model, "aux_loss_coef"), (text, "router_aux_loss_coef")):
-        if hasattr(holder, name):
-            return getattr(holder, name)
-    return 0.0
-
-
-class RouterAuxLoss:
-    """`weight` is the user's, or None for the model's own. It becomes 0 if the model has no such loss."""
-
-    def __init__(self, model: PreTrainedModel, weight: float | None) -> None:
-        self._formula = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
-        self._chosen_experts = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
-        recorder = getattr(model.get_decoder(), "can_record_outputs", {}).get("router_logits")
-        router_class = getattr(recorder, "target_class", recorder)
-        self._index = getattr(recorder, "index", 0)
-        place = getattr(recorder, "layer_name", None) or ""
-        self._routers: set[nn.Module] = {
-            module
-            for path, module in model.named_modules()
-            if isinstance(router_class, type) and issubclass(type(module), router_class) and place in path
-        }
-        if weight is None:
-            weight = _default_weight(model)
-        has_loss = self._formula and self._routers and self._chosen_experts
-        self.weight: float = weight if weight and has_loss else 0.0
-
-    @contextmanager
-    def recording(self, module: nn.Module) -> Iterator[list[Tensor]]:
-        """Collects the logits of the routers that run inside `module`."""
-        logits: list[Tensor] = []
-
-        def record(_module: nn.Module, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
-            logits.append(output[self._index] if isinstance(output, tuple) else output)
-
-        with ExitStack() as hooks:
-            for router in self._routers.intersection(module.modules()) if self.weight else ():
-                hooks.enter_context(router.register_forward_hook(record))
-            yield logits
-
-    def loss(self, logits: Sequence[Tensor], real: Tensor) -> Tensor:
-        """The weighted loss of one micro-batch, from every router's logits. `real` is false on padding."""
-        assert self._formula is not None
-        return self.weight * self._formula(tuple(logits), logits[0].shape[-1], self._chosen_experts, real)
-
-
-_SIDE_MULTIPLE = 16  # which the kernels need
-
-
-def use_fp8(blocks: Iterable[nn.Module], emulate: bool) -> None:
-    float8 = import_extra("torchao.float8")
-    config = float8.Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
-
-    def suits(module: nn.Module, _name: str) -> bool:
-        return type(module) is nn.Linear and not (
-            module.in_features % _SIDE_MULTIPLE or module.out_features % _SIDE_MULTIPLE
-        )
-
-    for block in blocks:
-        float8.convert_to_float8_training(block, module_filter_fn=suits, config=config)
-
-
-_CAUSAL_TOKENS = 6
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # What a block is called with, apart from its hidden states.
+LabelledBlocks = tuple[str, list[nn.Module], list[str]]  # A title, some blocks, and a label for each position in them.
 
 
 @dataclass
 class MicroBatch:
-    input_ids: Tensor
-    position_ids: Tensor | None  # only where a row holds several documents
-    attention_mask: Tensor  # false on padding
-    loss_indices: Tensor  # indices into the flattened rows
-    labels: Tensor  # one for each of those
+    input_ids: Tensor  # (rows, tokens)
+    position_ids: Tensor | None  # (rows, tokens), and only where a row holds several documents
+    attention_mask: Tensor  # (rows, tokens), false on padding
+    loss_indices: Tensor  # (loss tokens,), as indices into the flattened rows
+    labels: Tensor  # (loss tokens,)
 
 
 def run_block(block: nn.Module, hidden: Tensor, args: Sequence[Any], kwargs: dict[str, Any], recompute: bool) -> Tensor:
-    # With the checkpoint inside a compiled region, the compiler leaves out the last product's recomputation.
-    output = (
-        checkpoint(block, hidden, *args, **kwargs, use_reentrant=False) if recompute else block(hidden, *args, **kwargs)
-    )
+    """Runs a block on (rows, tokens, width), with activation checkpointing if `recompute`.
+
+    This is the function that gets compiled. With the checkpoint inside the compiled region, the compiler leaves out
+    the recomputation of the block's last product.
+    """
+    if recompute:
+        output = checkpoint(block, hidden, *args, **kwargs, use_reentrant=False)
+    else:
+        output = block(hidden, *args, **kwargs)
     return output if isinstance(output, Tensor) else output[0]
 
 
-def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="sum")
-
-
-def all_text(token_types: str | None, ids: Tensor) -> dict[str, Tensor]:
-    """Returns the argument that marks every token as text, for a model that needs one."""
-    return {token_types: torch.zeros_like(ids)} if token_types else {}
-
-
-def check_causal(model: PreTrainedModel, name: str) -> None:
-    """An encoder with a causal head would reach a loss near zero by reading the answers, and learn nothing."""
-    table = model.get_input_embeddings().weight
-    start, *endings = (torch.arange(2, 2 + 3 * _CAUSAL_TOKENS, device=table.device) % len(table)).chunk(3)
-    was_training = model.training
-    with torch.no_grad():
-        model.eval()
-        first, second = (
-            model(input_ids=torch.cat([start, ending])[None], use_cache=False).logits[0, :_CAUSAL_TOKENS]
-            for ending in endings
-        )
-        model.train(was_training)
-    # Experts see other batches in the two passes, so their sums may round differently.
-    rounding = max(1e-5, 2 * torch.finfo(first.dtype).eps)
-    if (first - second).float().norm() > rounding * first.float().norm():
-        raise UserError(f"{name} looks at later tokens, so it cannot learn to predict them. Name a causal model.")
-
-
 class LayeredModel:
-    """A model that cannot be split has two stages: all of it up to the head's input, and the head."""
+    """A model as the engine runs it: `embed`, then `block` for each block, then `logits`.
 
-    def __init__(self, model: PreTrainedModel, structure: ModelStructure, router_loss: float | None = None) -> None:
-        self.model, self.structure = model, structure
-        self.lazy_weights: LazyWeights = {}  # weights whose values are still in the model's files
-        self.layout = lay_out(model, structure)
+    If it cannot be split, `embed` runs all of it up to the output projection, and `logits` runs the rest.
+    `router_loss` is the user's weight for the balancing loss of a mixture of experts. `lazy_weights` has the
+    parameters whose values are still in the model's files.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        structure: ModelStructure,
+        router_loss: float | None = None,
+        lazy_weights: LazyWeights | None = None,
+    ) -> None:
+        self.model = model
+        self.structure = structure
+        self.lazy_weights = {} if lazy_weights is None else lazy_weights
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
         self.routing = RouterAuxLoss(model, router_loss)
-        self.blocks = Blocks(
-            block_modules(model, structure.blocks) if structure.layerwise else [], structure.tuple_length
-        )
-        self._token_table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
-        self._is_causal = structure.is_causal
+        self.block_modules = self._find_block_modules()
+        self.layout = self._lay_out()
+
+        self._blocks = Blocks(self.block_modules, structure.tuple_length)
+        self._input_embeddings = model.get_input_embeddings()
+        self._output_embeddings = model.get_output_embeddings()
+        self._is_known_causal = structure.is_causal
         self._takes_ready_masks = structure.takes_ready_masks and takes_ready_masks(model)
-        if isinstance(self._token_table, nn.Embedding) and structure.layerwise:
-            # Only the rows that were read: no second table, and frequent tokens are not summed in bf16.
-            self._token_table.sparse = True
+        if structure.layerwise:
+            use_sparse_gradient(self._input_embeddings)
 
     def read(self, name: str) -> None:
+        """Loads a parameter's values, if they are still in the model's files."""
         if name in self.lazy_weights:
-            self.weights[name].data = self.lazy_weights.pop(name)()
+            read_values = self.lazy_weights.pop(name)
+            self.weights[name].data = read_values()
 
     def place(self, device: torch.device, attention: Attention, fp8: bool) -> None:
-        """Moves the buffers, such as rotary tables. The weights are the engine's to place."""
+        """Moves the buffers, such as rotary tables, and sets the kernels. The engine places the parameters."""
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
         use_attention(self.model, attention)
         if fp8:
-            use_fp8(block_modules(self.model, self.structure.blocks), emulate=device.type == "cpu")
+            _use_fp8(self.block_modules, emulate=not backend_for(device).has_fp8_kernels)
 
     def embed(self, micro: MicroBatch) -> tuple[Tensor, list[Arguments], list[Tensor]]:
-        """The first stage: its hidden states, each block's other arguments, and the logits of any routers in it."""
-        inputs = {"input_ids": micro.input_ids} | (
-            {} if micro.position_ids is None else {"position_ids": micro.position_ids}
-        )
-        if self.blocks.modules:
-            hidden, block_arguments = self.blocks.capture_layer_inputs(lambda: self._call_model(**inputs))
-            return hidden, block_arguments, []
-        if not self._is_causal:  # No narrow copy could be asked, and this is the first time that the weights are here.
-            check_causal(self.model, f"This {self.model.config.model_type} model")
-            self._is_causal = True
-        seen: list[Tensor] = []
+        """Runs the first layer.
 
-        def intercept(_head: nn.Module, args: tuple[Tensor]) -> Tensor:
-            seen.append(args[0])
-            return args[0][:1, :1]
-
-        with self._head.register_forward_pre_hook(intercept), self.routing.recording(self.model) as routed:
-            self._call_model(**inputs)
-        return seen[0], [], routed
+        Returns hidden states of (rows, tokens, width), each block's other arguments, and the logits of any routers.
+        """
+        inputs = {"input_ids": micro.input_ids}
+        if micro.position_ids is not None:
+            inputs["position_ids"] = micro.position_ids
+        if not self.structure.layerwise:
+            hidden, router_logits = self._run_body(inputs)
+            return hidden, [], router_logits
+        hidden, block_arguments = self._blocks.capture_layer_inputs(lambda: self._call_model(**inputs))
+        return hidden, block_arguments, []
 
     def block(
         self,
@@ -255,41 +128,258 @@ class LayeredModel:
         recompute: bool,
         run: Callable[..., Tensor] = run_block,
     ) -> tuple[Tensor, list[Tensor]]:
-        block = self.blocks.modules[index]
-        with self.routing.recording(block) as routed:
-            return run(block, hidden, *arguments, recompute), routed
+        """Runs one block on (rows, tokens, width). Returns its output, and the logits of any routers in it."""
+        block = self.block_modules[index]
+        args, kwargs = arguments
+        with self.routing.recording(block) as router_logits:
+            return run(block, hidden, args, kwargs, recompute), router_logits
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The last stage, for any selection of tokens: (tokens, width) to (tokens, vocabulary)."""
-        token = hidden.new_zeros((1, 1), dtype=torch.long)
-        if not self.blocks.modules:
-            wants_gradient = torch.is_grad_enabled()
+        """Runs the last layer on any selection of tokens, from (tokens, width) to (tokens, vocabulary)."""
+        dummy_ids = hidden.new_zeros((1, 1), dtype=torch.long)
+        if not self.structure.layerwise:
+            return self._run_output_projection(hidden, dummy_ids)
 
-            def substitute(_head: nn.Module, _args: object) -> Tensor:
-                torch.set_grad_enabled(wants_gradient)
-                return hidden[None]
+        def embedding_stub(ids: Tensor) -> Tensor:
+            table = self._input_embeddings.weight  # It may be offloaded, so only its shape and type are used.
+            return table.new_zeros((*ids.shape, table.shape[1]))
 
-            with torch.no_grad(), self._head.register_forward_pre_hook(substitute):
-                return self._call_model(input_ids=token).logits.flatten(0, -2)
-        table = self._token_table.weight
         # A ready-made mask spares transformers a check that would wait for the device.
         mask = hidden.new_zeros((1, 1, 1, 1)) if self._takes_ready_masks else None
-        with (
-            patch_forward([self._token_table], lambda ids: table.new_zeros((*ids.shape, table.shape[1]))),
-            self.blocks.stub_layers(hidden[None]),
-        ):
-            return self._call_model(input_ids=token, attention_mask=mask).logits.flatten(0, -2)
+        with patch_forward([self._input_embeddings], embedding_stub), self._blocks.stub_layers(hidden[None]):
+            return self._call_model(input_ids=dummy_ids, attention_mask=mask).logits.flatten(0, -2)
 
     def aux_loss(self, aux_outputs: Sequence[Tensor], micro: MicroBatch) -> dict[str, Tensor]:
-        """Means over one micro-batch, from what all its stages returned beside their hidden states.
+        """Returns means over one micro-batch, from what all its layers returned beside their hidden states.
 
-        "loss" joins the training loss; any others are only reported.
+        The one named "loss" joins the training loss. Any others are only reported.
         """
         return {"loss": self.routing.loss(aux_outputs, micro.attention_mask)}
 
-    def _call_model(self, input_ids: Tensor, **inputs: Tensor | None) -> Any:
+    def token_shares(self) -> list[float]:
+        """Returns, for each block, how many hidden states it computes for one token of text."""
+        return [1.0] * len(self.block_modules)
+
+    def labelled_blocks(self, ids: list[int], label: Callable[[list[int]], str]) -> list[LabelledBlocks]:
+        """Says what each position in the blocks stands for, for pictures of attention. `label` names some tokens."""
+        return [("", self.block_modules, [label([token]) for token in ids])]
+
+    def _find_block_modules(self) -> list[nn.Module]:
+        return block_modules(self.model, self.structure.blocks)
+
+    def _lay_out(self) -> LayerLayout:
+        model = self.model
+        embed_params = tuple(sorted(self.structure.embed_params))
+        head_params = tuple(sorted(self.structure.head))
+        trained = [embed_params, *param_names(model, *self.block_modules), head_params]
+        input_params, output_params = param_names(model, model.get_input_embeddings(), model.get_output_embeddings())
+        if not self.structure.layerwise:
+            return whole_layout(trained, output_params)
+        # On its way to the head, the model's own forward also reads the embedding's small tables, such as positions.
+        small_tables = tuple(name for name in embed_params if name not in input_params)
+        return layerwise_layout(trained, also_read={len(trained) - 1: small_tables})
+
+    def _run_body(self, inputs: dict[str, Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Runs a whole model up to its output projection. Returns that layer's input, and the routers' logits."""
+        if not self._is_known_causal:
+            # There was no tiny model to check, and this is the first time that all the weights are on the device.
+            check_causal(self.model, f"This {self.model.config.model_type} model")
+            self._is_known_causal = True
+        captured: list[Tensor] = []
+
+        def capture_input(_module: nn.Module, args: tuple[Tensor]) -> Tensor:
+            captured.append(args[0])
+            return args[0][:1, :1]  # The logits are not needed here, so only one token's are computed.
+
+        with (
+            self._output_embeddings.register_forward_pre_hook(capture_input),
+            self.routing.recording(self.model) as router_logits,
+        ):
+            self._call_model(**inputs)
+        return captured[0], router_logits
+
+    def _run_output_projection(self, hidden: Tensor, dummy_ids: Tensor) -> Tensor:
+        """Runs a whole model on one token without gradients, and swaps in `hidden` at its output projection."""
+        wants_gradient = torch.is_grad_enabled()
+
+        def swap_input(_module: nn.Module, _args: object) -> Tensor:
+            torch.set_grad_enabled(wants_gradient)
+            return hidden[None]
+
+        with torch.no_grad(), self._output_embeddings.register_forward_pre_hook(swap_input):
+            return self._call_model(input_ids=dummy_ids).logits.flatten(0, -2)
+
+    def _call_model(self, input_ids: Tensor, **inputs: Any) -> Any:
+        inputs |= text_token_types(self.structure.token_types, input_ids)
+        if getattr(self.model.config.get_text_config(), "output_router_logits", False):
+            inputs["output_router_logits"] = False  # `RouterAuxLoss` collects them itself.
         # With a cache, transformers would not look for document boundaries in the positions.
-        records_routers = getattr(self.model.config.get_text_config(), "output_router_logits", False)
-        quiet = {"output_router_logits": False} if records_routers else {}
-        inputs |= all_text(self.structure.token_types, input_ids)
-        return self.model(input_ids=input_ids, **inputs, **quiet, use_cache=False, return_dict=True)
+        return self.model(input_ids=input_ids, **inputs, use_cache=False, return_dict=True)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A run of blocks, which can be replaced by stubs so that a forward runs only what comes before or after them."""
+
+    modules: list[nn.Module]
+    tuple_length: int  # The length of a block's result, or 0 where that is a bare tensor.
+
+    def capture_layer_inputs(self, forward: Callable[[], object]) -> tuple[Tensor, list[Arguments]]:
+        """Runs `forward` up to the blocks. Returns the first one's hidden states, and each one's other arguments."""
+        inputs: list[Tensor] = []
+        arguments: list[Arguments] = []
+
+        def record(hidden_states: Tensor, *args: Any, **kwargs: Any) -> object:
+            inputs.append(hidden_states)
+            arguments.append((args, kwargs))
+            if len(inputs) == len(self.modules):
+                raise _LastBlockReached
+            return self._as_result(hidden_states)
+
+        with patch_forward(self.modules, record), suppress(_LastBlockReached):
+            forward()
+        return inputs[0], arguments
+
+    def stub_layers(self, hidden: Tensor) -> AbstractContextManager[None]:
+        """Within this context, a forward applies what comes after the blocks to `hidden`."""
+        return patch_forward(self.modules, lambda *_, **__: self._as_result(hidden))
+
+    def _as_result(self, hidden: Tensor) -> object:
+        if self.tuple_length == 0:
+            return hidden
+        other_outputs = [None] * (self.tuple_length - 1)
+        return (hidden, *other_outputs)
+
+
+class RouterAuxLoss:
+    """The load-balancing loss of a mixture of experts, from the model's own routers and its own formula.
+
+    `weight` is the user's, or None for the model's own. It becomes 0 if the model has no such loss.
+    """
+
+    def __init__(self, model: PreTrainedModel, weight: float | None) -> None:
+        self._formula = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+        self._experts_per_token = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+        # transformers describes the routers by their class, or by a recorder that names the class.
+        recorder = getattr(model.get_decoder(), "can_record_outputs", {}).get("router_logits")
+        self._routers = _find_routers(model, recorder)
+        self._output_index = getattr(recorder, "index", 0)
+
+        self.weight: float = 0.0
+        if self._formula and self._routers and self._experts_per_token:
+            self.weight = _default_router_weight(model) if weight is None else weight
+
+    @contextmanager
+    def recording(self, module: nn.Module) -> Iterator[list[Tensor]]:
+        """Collects the logits of the routers that run inside `module`, each of (tokens, experts)."""
+        logits: list[Tensor] = []
+
+        def record(_module: nn.Module, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+            logits.append(output[self._output_index] if isinstance(output, tuple) else output)
+
+        with ExitStack() as hooks:
+            if self.weight:
+                for router in self._routers.intersection(module.modules()):
+                    hooks.enter_context(router.register_forward_hook(record))
+            yield logits
+
+    def loss(self, logits: Sequence[Tensor], attention_mask: Tensor) -> Tensor:
+        """Returns the weighted loss of one micro-batch, from every router's logits and a mask of (rows, tokens)."""
+        assert self._formula is not None
+        num_experts = logits[0].shape[-1]
+        return self.weight * self._formula(tuple(logits), num_experts, self._experts_per_token, attention_mask)
+
+
+@contextmanager
+def patch_forward(modules: Sequence[nn.Module], forward: Callable[..., object]) -> Iterator[None]:
+    """Replaces the forward of these module instances for a while."""
+    earlier_patches = [vars(module).get("forward") for module in modules]
+    try:
+        for module in modules:
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, earlier in zip(modules, earlier_patches, strict=True):
+            vars(module).pop("forward", None)
+            if earlier is not None:
+                vars(module)["forward"] = earlier
+
+
+def use_sparse_gradient(embeddings: nn.Module) -> None:
+    """A gradient of only the rows that were read takes no second table, and sums no frequent token in bf16."""
+    if isinstance(embeddings, nn.Embedding):
+        embeddings.sparse = True
+
+
+def text_token_types(argument: str | None, ids: Tensor) -> dict[str, Tensor]:
+    """Returns the argument that marks every token as text, for a model that needs one."""
+    return {argument: torch.zeros_like(ids)} if argument else {}
+
+
+def check_causal(model: PreTrainedModel, name: str) -> None:
+    """Refuses a model whose logits for a prefix depend on what follows it.
+
+    An encoder with a causal head would reach a loss near zero by reading the answers, and learn nothing.
+    """
+    table = model.get_input_embeddings().weight
+    ids = torch.arange(2, 2 + 3 * _CAUSAL_CHECK_TOKENS, device=table.device) % len(table)
+    prefix, one_ending, other_ending = ids.chunk(3)
+
+    def prefix_logits(ending: Tensor) -> Tensor:
+        row = torch.cat([prefix, ending])[None]
+        return model(input_ids=row, use_cache=False).logits[0, : len(prefix)]
+
+    was_training = model.training
+    model.eval()
+    with torch.no_grad():
+        first = prefix_logits(one_ending)
+        second = prefix_logits(other_ending)
+    model.train(was_training)
+    # Experts see other batches in the two passes, so their sums may round differently.
+    tolerance = max(1e-5, 2 * torch.finfo(first.dtype).eps)
+    if (first - second).float().norm() > tolerance * first.float().norm():
+        raise UserError(f"{name} looks at later tokens, so it cannot learn to predict them. Name a causal model.")
+
+
+class _LastBlockReached(Exception):
+    """The last block's stub raises this to end a forward before the head."""
+
+
+def _find_routers(model: PreTrainedModel, recorder: Any) -> set[nn.Module]:
+    router_class = getattr(recorder, "target_class", recorder)
+    if not isinstance(router_class, type):
+        return set()
+    part_of_path = getattr(recorder, "layer_name", None) or ""
+    return {
+        module
+        for path, module in model.named_modules()
+        if issubclass(type(module), router_class) and part_of_path in path
+    }
+
+
+def _default_router_weight(model: PreTrainedModel) -> float:
+    """Returns the weight that transformers gives the loss, which it adds only if the config asks for router logits.
+
+    Published configs have a coefficient even where they don't: gpt-oss's is 0.9, enough to drown what is to be learned.
+    """
+    text = model.config.get_text_config()
+    if not getattr(text, "output_router_logits", False):
+        return 0.0
+    for holder, name in ((model, "router_aux_loss_coef"), (model, "aux_loss_coef"), (text, "router_aux_loss_coef")):
+        if hasattr(holder, name):
+            return getattr(holder, name) or 0.0
+    return 0.0
+
+
+def _use_fp8(blocks: Iterable[nn.Module], emulate: bool) -> None:
+    """Runs the blocks' matrix products in fp8, through torchao. The parameters stay as they are stored."""
+    float8 = import_extra("torchao.float8")
+    config = float8.Float8LinearConfig(pad_inner_dim=True, emulate=emulate)
+
+    def can_convert(module: nn.Module, _name: str) -> bool:
+        if type(module) is not nn.Linear:
+            return False
+        return module.in_features % _FP8_SIZE_MULTIPLE == 0 and module.out_features % _FP8_SIZE_MULTIPLE == 0
+
+    for block in blocks:
+        float8.convert_to_float8_training(block, module_filter_fn=can_convert, config=config)

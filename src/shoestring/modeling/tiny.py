@@ -1,13 +1,11 @@
-"""How much a model's blocks keep of each token for backward.
+"""Makes a tiny version of a model, and measures on it how much the blocks save for backward.
 
-Most of it is proportional to the widths of a block's matrices, so a ratio that is measured on a narrow copy holds for
-the real model. A scan layer, such as Mamba's or a gated delta rule, is different: it keeps states and scores whose
-sizes follow from its heads and its chunk length. It is measured apart, at its real size, on tensors without values.
+A tiny config has the same layers wired the same way, and runs in a moment. Sizes are recognised by their names. It is
+as deep as the original, because which blocks share state depends on their places.
 
-A narrow copy of a config: the same layers wired the same way, small enough to run in a moment.
-
-Sizes are recognised by their names. The copy is as deep as the original, because which blocks share state depends on
-their places.
+Most of what a block saves is proportional to the widths of its matrices, so a ratio that is measured on the tiny model
+holds for the real one. A scan layer, such as Mamba's or a gated delta rule, is different: it saves states and scores
+whose sizes follow from its heads and its chunk length. It is measured apart, at its real size, on the meta device.
 """
 
 import copy
@@ -23,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from shoestring.modeling.structure import ModelStructure, block_modules
+from shoestring.modeling.structure import ModelStructure
 
 VOCABULARY = 128
 FIRST_PLAIN_TOKEN = 2  # Special tokens move below this.
@@ -51,6 +49,7 @@ _SCAN_HEADS = (("mamba_n_heads", "mamba_d_head"), ("n_mamba_heads", "mamba_headd
 _MOST_HEADS = 4
 _SMALL_STATE = 8
 _FEWEST_CHANNELS = 32  # Image tokenizers normalise their channels in this many groups.
+_USUAL_CHUNK_TOKENS = 64  # The delta rules fix theirs in the code.
 _ALIGNMENT = 8  # Grouped matrix products need rows of whole 16-byte words.
 
 
@@ -84,11 +83,11 @@ _TARGETS = (
 
 
 def tiny_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
-    """Yields candidates, narrowest first. Configs tie their sizes together in many ways, so some may not build."""
+    """Yields candidates, smallest first. Configs tie their sizes together in many ways, so some may not build."""
     for target in _TARGETS:
-        narrow = copy.deepcopy(config)
-        _shrink(narrow, target, outer=None)
-        yield narrow
+        tiny = copy.deepcopy(config)
+        _shrink(tiny, target, outer=None)
+        yield tiny
 
 
 def largest_size(config: PreTrainedConfig, name: str) -> int | None:
@@ -140,7 +139,8 @@ def _scale_of(config: PreTrainedConfig, target: _Target, outer: _Scale | None) -
     # Halving keeps the sums and ratios that hold between the parts of a head.
     halvings = math.floor(math.log2(width / heads / target.head_width)) if target.head_width else 0
 
-    chosen, experts = chosen_experts(config), None
+    chosen = chosen_experts(config)
+    experts = None
     if chosen and target.most_experts is not None and _largest_like(config, _EXPERT_COUNT) > target.most_experts:
         experts = max(4, 2 * chosen)
     return _Scale(head_share, 0.5 ** max(0, halvings), experts)
@@ -171,7 +171,7 @@ def _size(name: str, value: int, scale: _Scale) -> int:
     if _HEAD_COUNT.search(name):
         return _head_count(value, scale.heads)
     if _FEED_FORWARD.search(name) and value > _ALIGNMENT:
-        # Where the heads keep their number, it is the feed-forward layers that make the copy small.
+        # Where the heads keep their number, it is the feed-forward layers that make the model small.
         return _rounded(value * share if scale.heads < 1 else 0, _ALIGNMENT)
     if _WIDTH.search(name) and value > _ALIGNMENT:
         return value if share == 1 else _rounded(value * share, _ALIGNMENT)
@@ -223,9 +223,6 @@ def _scan_width(sizes: dict[str, Any]) -> int:
     return sizes.get("mamba_d_ssm") or int(expansion * sizes.get("hidden_size", 0))
 
 
-_USUAL_CHUNK_TOKENS = 64  # The delta rules fix theirs in the code.
-
-
 def hidden_width(model: PreTrainedModel) -> int:
     stated = largest_size(model.config.get_text_config(), "hidden_size")
     return stated or model.get_input_embeddings().weight.shape[1]
@@ -264,28 +261,33 @@ def compiled_widths(block: nn.Module, width: int) -> tuple[int, int]:
     """
     shapes = [weight.shape for weight in block.parameters() if weight.ndim == 2]
     norms = sum(weight.ndim == 1 and name.endswith("weight") for name, weight in block.named_parameters())
-    kept = sum(map(sum, shapes)) + width * (norms - 2 - max(0, len(shapes) - 4))
-    return max(width, kept), sum(max(shape) for shape in shapes if max(shape) > width)
+    around_matrices = sum(sum(shape) for shape in shapes)
+    repeated_inputs = max(0, len(shapes) - 4)
+    further_norms = norms - 2
+    kept = around_matrices + width * (further_norms - repeated_inputs)
+    made_in_backward = sum(max(shape) for shape in shapes if max(shape) > width)
+    return max(width, kept), made_in_backward
 
 
-def measure(structure: ModelStructure, narrow: PreTrainedModel, real: PreTrainedModel, ids: Tensor) -> ModelStructure:
-    """Adds the figures for memory to `structure`. `real` has no values, and `narrow` is left in bf16."""
-    # A scan that needs its values cannot run so. It is then measured on the narrow copy, with everything else.
+def measure(
+    structure: ModelStructure, tiny: PreTrainedModel, blocks: Sequence[nn.Module], real: PreTrainedModel, ids: Tensor
+) -> ModelStructure:
+    """Adds the figures for memory to `structure`. `real` has no values. `tiny`, with its `blocks`, ends in bf16."""
+    # A scan that needs its values cannot run so. It is then measured on the tiny model, with everything else.
     with suppress(RuntimeError, TypeError):
         structure = _with_scans(structure, real)
 
-    blocks = block_modules(narrow, structure.blocks) or [narrow]
-    values = ids.numel() * sum(matrix_widths(narrow, block, structure) for block in blocks)
-    apart = scan_layers(narrow) if structure.scan_chunk_tokens else []
+    values = ids.numel() * sum(matrix_widths(tiny, block, structure) for block in blocks or [tiny])
+    apart = scan_layers(tiny) if structure.scan_chunk_tokens else []
 
     def bytes_per_value() -> float:
-        with _saving(narrow, apart) as sizes:
-            narrow(input_ids=ids, use_cache=False)
+        with _saving(tiny, apart) as sizes:
+            tiny(input_ids=ids, use_cache=False)
         return sum(sizes.values()) / values
 
     fp32 = half = bytes_per_value()
     with suppress(RuntimeError):  # Not every operation has a bf16 kernel for these sizes.
-        narrow.bfloat16()
+        tiny.bfloat16()
         half = bytes_per_value()
     return replace(structure, saved_bytes_fp32=fp32, saved_bytes_half=half)
 

@@ -349,7 +349,7 @@ class ActivationMemory:
     def _saved_by_attention_per_token(self) -> int:
         """What attention saves beyond what a fused kernel would."""
         model, plan = self._model, self._plan
-        is_default = plan.attention == "own"
+        is_default = plan.attention == "default"
         total = 0
 
         dropout_builds_scores = model.drops_attention and not plan.backend.has_fused_attention_dropout

@@ -27,6 +27,7 @@ _SAVED_NAMES = {
     "offloaded_weights": "parked_weights",
     "offloads_gradients": "parks_gradients",
 }
+_SAVED_DEFAULT_ATTENTION = "own"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Plan:
     inputs_on_disk: int = 0
     weights_on_disk: int = 0
     offloads_gradients: bool = False
-    attention: Attention = "own"
+    attention: Attention = "default"
     flex_tile: int = 0  # Flex attention takes so many queries and keys at once. Zero leaves that to torch.
     repeats_kv: bool = False  # Grouped keys and values are copied for each query head before SDPA.
     fp8: bool = False  # The blocks' matrix products are in fp8, and `compute` is bf16 for the rest.
@@ -65,13 +66,18 @@ class Plan:
 
     def as_saved(self) -> dict[str, Any]:
         """Returns the plan as a run folder records it."""
-        return {_SAVED_NAMES.get(name, name): value for name, value in asdict(self).items()}
+        saved = {_SAVED_NAMES.get(name, name): value for name, value in asdict(self).items()}
+        if self.attention == "default":
+            saved["attention"] = _SAVED_DEFAULT_ATTENTION
+        return saved
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "Plan":
         field_names = {saved_name: name for name, saved_name in _SAVED_NAMES.items()}
         fields = {field_names.get(name, name): value for name, value in saved.items()}
         fields["stage_starts"] = tuple(fields["stage_starts"])
+        if fields.get("attention") == _SAVED_DEFAULT_ATTENTION:
+            fields["attention"] = "default"
         return cls(**fields)
 
     def for_rows_of(self, tokens: int) -> "Plan":

@@ -17,11 +17,10 @@ from torch import nn
 from shoestring.config.settings import Precision
 from shoestring.modeling import attention
 from shoestring.modeling.build import meta_model
-from shoestring.modeling.layered import RouterAuxLoss
 from shoestring.modeling.lazy_load import is_in_a_block, prediction_blocks
 from shoestring.modeling.load import streams
 from shoestring.modeling.resolve import ModelSource
-from shoestring.modeling.structure import ModelStructure, block_modules, lay_out, token_shares
+from shoestring.modeling.structure import ModelStructure
 from shoestring.modeling.tiny import (
     chosen_experts,
     compiled_widths,
@@ -75,14 +74,15 @@ class ModelProfile:
         text_config = model.config.get_text_config()
         weights = dict(model.named_parameters())
         sizes = {name: weight.numel() for name, weight in weights.items()}
-        param_groups = lay_out(model, structure).param_groups
+        layered = source.layered(model, structure)
+        param_groups = layered.layout.param_groups
         width = hidden_width(model)
 
-        blocks = block_modules(model, structure.blocks) or [model]
+        blocks = layered.block_modules or [model]
         # A chunked model's large blocks compute less than one hidden state for each token.
-        states_per_token = list(zip(blocks, token_shares(model, structure.blocks) or [1], strict=True))
+        states_per_token = list(zip(blocks, layered.token_shares() or [1], strict=True))
         experts_per_token = chosen_experts(text_config) or 1
-        has_router_loss = RouterAuxLoss(model, source.settings.router_loss).weight > 0
+        has_router_loss = layered.routing.weight > 0
         saved_width, inner_width = max(compiled_widths(block, width) for block in blocks)
 
         parameters = sum(sizes.values())

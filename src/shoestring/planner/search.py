@@ -128,7 +128,7 @@ def kernel_options(workload: Workload, plan: Plan, capabilities: Capabilities) -
     lacks_grouped_heads = plan.backend.needs_flash_for_grouped_heads and not can_use_flash
     uncompiled = replace(
         plan,
-        attention="documents" if by_document else "own",
+        attention="documents" if by_document else "default",
         flex_tile=0,
         repeats_kv=lacks_grouped_heads and model.can_split_documents,
         compiles_blocks=False,

@@ -19,8 +19,6 @@ from shoestring.data.dataset import IGNORE_INDEX, Batch, PackedDataset
 from shoestring.engine.engine import Engine
 from shoestring.generation import IncrementalDetokenizer
 from shoestring.modeling.attention import capture_attention
-from shoestring.modeling.structure import block_modules
-from shoestring.models.chunked import ChunkedForCausalLM
 from shoestring.terminal import inert, note
 
 _MOST_SOURCES = 4
@@ -31,7 +29,6 @@ _SHOWN_TOKENS = 120  # So many are shown from that token on.
 
 _COMPUTED_MAP_TOKENS = 168
 _SHOWN_MAP_TOKENS = 36
-_MOST_CHUNKS = 24
 _LABEL_CHARACTERS = 18
 _MOST_STEP_COLUMNS = 400
 _MOST_LAYER_LABELS = 12
@@ -208,22 +205,5 @@ def _submodels(engine: Engine, tokenizer: Any, ids: list[int]) -> Iterator[tuple
         text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return inert(text.replace("\n", "↵"))[:_LABEL_CHARACTERS]
 
-    model = engine.layered.model
-    token_labels = [label([token]) for token in ids[:_SHOWN_MAP_TOKENS]]
-    blocks = block_modules(model, engine.layered.structure.blocks)
-    if not isinstance(model, ChunkedForCausalLM):
-        yield "", blocks, dict(enumerate(token_labels))
-        return
-
-    chunk_tokens = model.config.chunk_tokens
-    bridge = blocks.index(model.projection)
-    chunk_labels = [label(ids[start : start + chunk_tokens]) for start in range(0, len(ids), chunk_tokens)]
-    yield "large model, ", blocks[:bridge], dict(enumerate(chunk_labels[:_MOST_CHUNKS]))
-
-    # The small model reads the guide's vector before each chunk but the first.
-    input_labels = []
-    for position, token_label in enumerate(token_labels):
-        if position > 0 and position % chunk_tokens == 0:
-            input_labels.append("◆ guide")
-        input_labels.append(token_label)
-    yield "small model, ", blocks[bridge + 1 :], dict(enumerate(input_labels[:_SHOWN_MAP_TOKENS]))
+    for prefix, blocks, labels in engine.layered.labelled_blocks(ids, label):
+        yield prefix, blocks, dict(enumerate(labels[:_SHOWN_MAP_TOKENS]))

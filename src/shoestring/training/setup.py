@@ -24,9 +24,7 @@ from shoestring.errors import UserError
 from shoestring.modeling.layered import LayeredModel
 from shoestring.modeling.lazy_load import LazyWeights
 from shoestring.modeling.load import load_model
-from shoestring.modeling.probe import probe_model
-from shoestring.modeling.resolve import ModelSource, load_tokenizer
-from shoestring.models.chunked.layered import ChunkedLayeredModel
+from shoestring.modeling.resolve import ModelSource, load_tokenizer, probe_model
 from shoestring.optim.freeze import FreezeSchedule
 from shoestring.optim.rules import UpdateRule
 from shoestring.planner.hardware import Hardware, detect, enforce
@@ -242,9 +240,7 @@ def load_engine(
             if turn == comm.local_rank:
                 lazy_weights: LazyWeights = {}
                 model = load_model(source, STORED_DTYPES[estimate.plan.precision], vocabulary, seed, lazy_weights)
-                kind = ChunkedLayeredModel if profile.structure.bridge else LayeredModel
-                layered = kind(model, profile.structure, source.settings.router_loss)
-                layered.lazy_weights = lazy_weights
+                layered = source.layered(model, profile.structure, lazy_weights)
                 checksum = _sample_checksum(layered)
                 engine = Engine(layered, estimate.plan, comm, optim_spec, disk_folder, malloc)
     engine.pipeline.connect()
