@@ -1,21 +1,24 @@
 """The oracle for a drawn run, whose replicas may go apart, be averaged, and change in number at a resume."""
 
 import copy
+import math
 import re
+from itertools import pairwise
 
 import oracle
 import torch
 
 
 def shares(rows, replicas):
-    return [
-        rows[-(-len(rows) * index // replicas) : -(-len(rows) * (index + 1) // replicas)] for index in range(replicas)
-    ]
+    """Cuts a step's rows into one run for each replica, as evenly as they go."""
+    edges = [math.ceil(len(rows) * index / replicas) for index in range(replicas + 1)]
+    return [rows[start:end] for start, end in pairwise(edges)]
 
 
 def train(draw, base, steps, frozen):
     """Returns what `oracle.train` does. It ends, with no model, where a compressed message first changes a weight."""
-    settings, losses, norms = draw.settings, [], []
+    settings = draw.settings
+    losses, norms = [], []
     model = oracle.load(base).train()
     groups = oracle.decay_groups(model, settings.get("weight_decay", 0))
     if settings.get("optimizer") == "sgd":
@@ -24,7 +27,8 @@ def train(draw, base, steps, frozen):
         )
     else:
         optimizer = torch.optim.AdamW(groups, settings["lr"], eps=settings["eps"])
-    replicas, steps_apart = [(model, optimizer)], 0
+    replicas = [(model, optimizer)]
+    steps_apart = 0
     for step, rows in enumerate(steps):
         if draw.regroups_at(step):  # from the mean of the weights, and the first replica's moments
             average(replicas)
@@ -34,8 +38,10 @@ def train(draw, base, steps, frozen):
             replicas += [copy.deepcopy(replicas[0]) for _ in parts[len(replicas) :]]
             steps_apart += 1
         micros = [[part[at : at + draw.micro_batch] for at in range(0, len(part), draw.micro_batch)] for part in parts]
-        profile = micros if draw.updates_locally_at(step) else [[micro for part in micros for micro in part]]
-        results = [differentiate(model, own, frozen[step]) for (model, _), own in zip(replicas, profile, strict=True)]
+        by_replica = micros if draw.updates_locally_at(step) else [[micro for part in micros for micro in part]]
+        results = [
+            differentiate(model, own, frozen[step]) for (model, _), own in zip(replicas, by_replica, strict=True)
+        ]
         tokens, summed_loss, squared_norm = map(sum, zip(*results, strict=True))
         losses.append(summed_loss / tokens)
         norms.append((squared_norm / len(replicas)) ** 0.5)
@@ -44,9 +50,10 @@ def train(draw, base, steps, frozen):
         if draw.sync == "lossless":  # after the gradient, which is taken while the messages travel
             average(replicas, skipping=frozen[step])
         for model, optimizer in replicas:
-            units = units_of(model) if settings["clip_by"] == "block" else [list(model.parameters())]
-            for unit in units if settings["clip"] else ():
-                torch.nn.utils.clip_grad_norm_(unit, settings["clip"] / len(units) ** 0.5)
+            clipped = parameter_groups(model) if settings["clip_by"] == "block" else [list(model.parameters())]
+            if settings["clip"]:
+                for group in clipped:
+                    torch.nn.utils.clip_grad_norm_(group, settings["clip"] / len(clipped) ** 0.5)
             optimizer.step()
             optimizer.zero_grad()
     average(replicas)
@@ -58,11 +65,13 @@ def differentiate(model, micros, frozen):
     for name, weight in model.named_parameters():
         weight.requires_grad_(name not in frozen)
     batches = [[example for row in rows for example in row] for rows in micros]
-    if not (tokens := sum(map(oracle.scored_tokens, batches))):
+    tokens = sum(map(oracle.scored_tokens, batches))
+    if not tokens:
         return 0, 0, 0
     loss = sum(oracle.summed_loss(model, example) for examples in batches for example in examples)
-    for examples in batches if getattr(model, "router_aux_loss_coef", 0) else ():
-        loss = loss + oracle.router_loss(model, examples) * oracle.scored_tokens(examples)
+    if getattr(model, "router_aux_loss_coef", 0):
+        for examples in batches:
+            loss = loss + oracle.router_loss(model, examples) * oracle.scored_tokens(examples)
     (loss / tokens).backward()
     return (
         tokens,
@@ -71,16 +80,16 @@ def differentiate(model, micros, frozen):
     )
 
 
-def units_of(model):
+def parameter_groups(model):
     if not hasattr(model, "projection"):
         return oracle.param_groups(torch.nn.ModuleDict({"whole": model}))  # H3's names have no prefix of their own
-    # A chunked model's halves number their blocks alike, and what lies between them is one more unit.
-    units = {}
+    # A chunked model's halves number their layers alike, and what lies between them is one more group.
+    groups = {}
     for name, weight in model.named_parameters():
         own = re.match(r".*\.layers\.\d+\.|large\.embed|small\.model\.norm", name)
         if weight.requires_grad:
-            units.setdefault(own[0] if own else "bridge", []).append(weight)
-    return list(units.values())
+            groups.setdefault(own[0] if own else "bridge", []).append(weight)
+    return list(groups.values())
 
 
 @torch.no_grad()

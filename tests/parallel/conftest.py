@@ -4,7 +4,7 @@ from tiny import save_tiny_model
 
 @pytest.fixture(scope="package")
 def tied(tmp_path_factory):
-    """Four blocks, tied embeddings, biases, learned positions, and sizes that no worker count divides."""
+    """Four layers, tied embeddings, biases, learned positions, and sizes that no worker count divides."""
     return save_tiny_model(tmp_path_factory.mktemp("gpt2"), "gpt2", n_layer=4)
 
 
