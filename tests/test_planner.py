@@ -15,7 +15,7 @@ from shoestring.config.settings import MemoryConfig
 from shoestring.engine.engine import Engine
 from shoestring.planner import hardware
 from shoestring.planner.memory import memory
-from shoestring.planner.plan import select_offloaded
+from shoestring.planner.plan import Plan, select_offloaded
 from shoestring.planner.search import fits, make_plan
 from shoestring.training import run as training_run
 
@@ -245,3 +245,11 @@ def test_a_checkpoint_is_planned_with_the_prediction_layer_that_it_carries(tmp_p
     joining_values = 2 * plain.model.width**2
     assert carrying.checkpoint_bytes - plain.checkpoint_bytes == 4 * (block_values + joining_values)
     assert carrying.result_bytes - plain.result_bytes == 4 * (block_values + joining_values)
+
+
+def test_a_saved_plan_keeps_the_names_of_released_run_folders():
+    sizes = {"seq_len": 64, "micro_rows": 1, "microbatches_per_group": 2, "head_tokens": 64}
+    plan = Plan("cpu", "exact", "fp32", layerwise=True, offloaded_states=3, **sizes)
+    saved = json.loads(json.dumps(plan.as_saved()))
+    assert (saved["attention"], saved["splits"], saved["wave_size"], saved["parked_states"]) == ("own", True, 2, 3)
+    assert Plan.from_saved(saved) == plan

@@ -94,7 +94,7 @@ def make_plan(workload: Workload, hardware: Hardware, placement: MemoryConfig, c
         stage_starts=workload.stage_starts,
     )
     base = _choose_kernels(workload, base, hardware, placement)
-    candidates = []
+    candidates: list[Plan] = []
     for split in _batch_splits(workload, base, placement):
         candidates.extend(_placements(workload, split, hardware, placement))
 
