@@ -1,1 +1,1 @@
-"""Hugging Face models: finding them, loading them and turning them into a Stack."""
+"""Hugging Face models: finding them, loading them and turning them into a `LayeredModel`."""
