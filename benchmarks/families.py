@@ -178,23 +178,23 @@ def write_documents(path):
 
 
 def save_checkpoint(model_type, folder):
-    """Saves a narrow model with random weights. Returns its config at full width, and the model as it loads again."""
+    """Saves a tiny model with random weights. Returns its config at full width, and the model as it loads again."""
     build, errors = auto_class(model_type), []
     # In some types other settings refer to layers by number, so those keep their depth.
     for prepare in (simplify, without_randomness):
         config = default_config(model_type)
         prepare(config)
-        for narrow in tiny_configs(config):
-            tower = getattr(narrow, "vision_config", None)
+        for tiny in tiny_configs(config):
+            tower = getattr(tiny, "vision_config", None)
             if hasattr(tower, "out_hidden_size"):  # Some configs are saved only if the tower's output fits the text.
-                tower.out_hidden_size = narrow.get_text_config().hidden_size
+                tower.out_hidden_size = tiny.get_text_config().hidden_size
             try:
                 with torch.device("meta"):
-                    parameters = build.from_config(narrow).num_parameters()
+                    parameters = build.from_config(tiny).num_parameters()
                 if parameters > MOST_PARAMETERS:
                     raise ValueError(f"The tiny version has {parameters:,} parameters.")
                 torch.manual_seed(0)
-                model = build.from_config(narrow, dtype=torch.float32)
+                model = build.from_config(tiny, dtype=torch.float32)
                 with torch.no_grad():
                     for weight in model.parameters():  # A gate that starts at zero would hide the path behind it.
                         if weight.is_floating_point():

@@ -53,7 +53,7 @@ def test_training_matches_the_oracle(tmp_path, small, large, chats, start, learn
     assert runs.column(run, "l2_distance") == pytest.approx(errors, rel=1e-5)
 
 
-def test_learned_positions_and_dropout_survive_parking(tmp_path, chats):
+def test_learned_positions_and_dropout_survive_offloading(tmp_path, chats):
     half = save_tiny_model(tmp_path / "gpt2", "gpt2", resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2)
     settings = {"guide": half, "micro_batch": 2, "precision": "compact", "compute": "bf16"}
     resident = runs.train(half, chats, tmp_path / "resident", offload="none", recompute="off", **settings)

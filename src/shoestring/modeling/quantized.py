@@ -1,4 +1,4 @@
-"""Checkpoints that are published in fp8 or MXFP4, which are dequantized a tensor at a time as they load.
+"""Dequantizes checkpoints that are published in fp8 or MXFP4, a tensor at a time as they load.
 
 Each quantized tensor and its scales become one lazy tensor of plain floats, under the name that an unquantized release
 would give it. That happens before transformers sees them, so it renames and fuses them as it does any others.
@@ -62,7 +62,7 @@ def check_quantization(config: PreTrainedConfig, origin: str, commit: str | None
 
 
 def read_quantization(origin: str, commit: str | None) -> Quantization:
-    """From the config that is published with the weights, which need not be the one that the model is built from."""
+    """Reads the config that is published with the weights, which need not be the one that the model is built from."""
     return _quantization_in(_read_json(origin, commit, "config.json"), origin, commit)
 
 
@@ -122,7 +122,7 @@ def _understand(settings: Mapping[str, Any], config: Mapping[str, Any], origin: 
 
 
 def _compressed_tensors_blocks(settings: Mapping[str, Any], origin: str) -> frozenset[Block]:
-    """Also refuses everything but plain float8 weights."""
+    """It also refuses everything but plain float8 weights."""
     if settings.get("transform_config"):
         raise _unsupported(origin, "compressed-tensors and rotated weights")
     sparse_format = (settings.get("sparsity_config") or {}).get("format", "dense")
@@ -156,7 +156,7 @@ def _unsupported(origin: str, method: str) -> UserError:
 def dequantized(
     tensors: Mapping[str, LazyTensor], quantization: Quantization, dtype: torch.dtype, origin: str
 ) -> dict[str, LazyTensor]:
-    """The checkpoint's tensors without their scales, and with the quantized ones as `dtype`. Nothing is read yet.
+    """Returns the tensors without their scales, and with the quantized ones as `dtype`. Nothing is read yet.
 
     Scales are looked for even if no config mentions them, since a repository may have lost the file that did.
     """
@@ -187,7 +187,7 @@ def _is_fp8(dtype: torch.dtype | str) -> bool:
 
 
 def _scale_names(weight: str) -> list[str]:
-    """What publishers call a weight's scales. All of them multiply the stored values, even those named `_inv`."""
+    """Returns what publishers call a weight's scales. All multiply the stored values, even those named `_inv`."""
     names = [weight + ending for ending in ("_scale_inv", "_scale", "_weight_scale_inv", "_weight_scale")]
     if weight.endswith(".weight"):
         module = weight.removesuffix(".weight")
@@ -225,7 +225,7 @@ def _lazy_fp8(
 
 
 def _scale_grid(shape: torch.Size, scale_shape: torch.Size, quantization: Quantization) -> tuple[int, ...]:
-    """The shape that gives the scales one dimension for each of the weight's."""
+    """Returns the shape that gives the scales one dimension for each of the weight's."""
     if scale_shape.numel() == 1:
         return (1,) * len(shape)
     if len(scale_shape) == 1:  # one for each row of a matrix, or for each expert of a stack
@@ -239,7 +239,7 @@ def _scale_grid(shape: torch.Size, scale_shape: torch.Size, quantization: Quanti
 
 
 def _block_of(shape: torch.Size, grid: tuple[int, ...], quantization: Quantization) -> Block | None:
-    """The rows and columns that share a scale, or None if that is in doubt.
+    """Returns the rows and columns that share a scale, or None if that is in doubt.
 
     The shapes alone cannot tell, since the last block may be short: 192 rows with two scales are 128 and 64.
     """

@@ -93,7 +93,7 @@ def tiny_configs(config: PreTrainedConfig) -> Iterator[PreTrainedConfig]:
 def largest_size(config: PreTrainedConfig, name: str) -> int | None:
     """Returns a size, or its largest over the layers. A config refuses to give out one that varies by layer."""
     layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
-    sizes = []
+    sizes: list[Any] = []
     for layer in layers:
         value = getattr(layer, name, None)
         sizes += value if isinstance(value, list | tuple) else [value]
