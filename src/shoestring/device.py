@@ -18,9 +18,9 @@ import sys
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any, Literal
 
@@ -297,6 +297,17 @@ def restoring_allocator_limit() -> Iterator[None]:
             torch.cuda.set_per_process_memory_fraction(fraction)
 
 
+@contextmanager
+def fastest_fp32_products() -> Iterator[None]:
+    """Sends fp32 matrix products to oneDNN on a CPU that has bf16 but no AMX, where it is faster than MKL.
+
+    This serves `eval`, whose default is fp32. Training on such a CPU is in bf16 unless fp32 is asked for, and then
+    keeps MKL's sums, which have half the rounding error.
+    """
+    with _through_onednn() if _onednn_keeps_fp32() else nullcontext():
+        yield
+
+
 class PinnedMemory:
     """Hands out RAM for transfers to and from a GPU. It is pinned for as long as the system allows.
 
@@ -466,3 +477,27 @@ def _has_triton() -> bool:
 def _unpin(device: torch.device, address: int, _pages_kept_alive: mmap.mmap) -> None:
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
+
+
+@contextmanager
+def _through_onednn() -> Iterator[None]:
+    """torch takes this route only when it is allowed to round to bf16, which oneDNN does only with AMX."""
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = products.fp32_precision
+    products.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+@cache
+def _onednn_keeps_fp32() -> bool:
+    """Tries a product as well as reading the CPU's features, since a later oneDNN might round on other processors."""
+    features = torch.cpu.get_capabilities()
+    if not features.get("avx512_bf16") or features.get("amx_bf16"):
+        return False
+    side = 256
+    values = torch.arange(side**2).sin().view(side, side)
+    with _through_onednn():
+        return torch.equal(values @ torch.eye(side), values)

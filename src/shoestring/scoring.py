@@ -4,7 +4,7 @@ It runs the training engine without an optimizer, and says so when a run's model
 """
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -13,7 +13,7 @@ from shoestring.config import Config
 from shoestring.data.corpus import Corpus, prepare, prepare_evaluation
 from shoestring.data.holdout import trained_on
 from shoestring.data.resolve import is_on_this_machine
-from shoestring.device import restoring_allocator_limit
+from shoestring.device import fastest_fp32_products, restoring_allocator_limit
 from shoestring.distributed.groups import ProcessGroups
 from shoestring.errors import ShoestringError, UserError
 from shoestring.modeling.resolve import ModelSource, find_model, load_tokenizer, probe_model
@@ -53,7 +53,8 @@ def score_model(config: Config) -> Evaluation:
     estimate.check_fits()
 
     engine, _ = load_engine(source, estimate, config, vocabulary, ProcessGroups())
-    with engine.malloc.caching():
+    has_room_for_kernels = estimate.reusable_bytes > 0
+    with engine.malloc.caching(), fastest_fp32_products() if has_room_for_kernels else nullcontext():
         evaluation = evaluate(engine, sources, by_length=True)
     if not math.isfinite(evaluation.perplexity):
         compute = estimate.plan.asked_compute

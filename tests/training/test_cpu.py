@@ -106,3 +106,14 @@ def test_short_and_long_documents_in_bf16_match_attention_in_double(autocast):
     ours, exact = ((each, *torch.autograd.grad(each, tensors, upstream.to(each))) for each in (output, expected))
     for found, wanted in zip(ours, exact, strict=True):
         assert (found.double() - wanted).norm() < 2**-7 * wanted.norm()
+
+
+def test_the_fastest_fp32_products_keep_fp32s_digits(llama, chats):
+    torch.manual_seed(0)
+    left, right, setting = torch.randn(512, 576), torch.randn(1536, 576), torch.backends.mkldnn.matmul.fp32_precision
+    with device.fastest_fp32_products():
+        found = F.linear(left, right)
+    expected = F.linear(left.double(), right.double())
+    assert (found - expected).norm() < 1e-6 * expected.norm()
+    shoestring.eval(llama, chats, seq_len=PLAIN["seq_len"], device="cpu")
+    assert torch.backends.mkldnn.matmul.fp32_precision == setting
