@@ -57,7 +57,9 @@ def test_learned_positions_and_dropout_survive_offloading(tmp_path, chats):
     half = save_tiny_model(tmp_path / "gpt2", "gpt2", resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2)
     settings = {"guide": half, "micro_batch": 2, "precision": "compact", "compute": "bf16"}
     resident = runs.train(half, chats, tmp_path / "resident", offload="none", recompute="off", **settings)
-    runs.assert_same(resident, runs.train(half, chats, tmp_path / "parked", offload="host", recompute="on", **settings))
+    runs.assert_same(
+        resident, runs.train(half, chats, tmp_path / "offloaded", offload="host", recompute="on", **settings)
+    )
 
 
 @pytest.mark.parametrize("aim", [{}, {"freeze_small": True}, {"guide_loss": "mse"}])

@@ -224,13 +224,13 @@ def test_training_matches_plain_torch_and_decay_spares_the_state_space_models(h3
 
 
 @pytest.mark.parametrize("compute", ["fp32", "bf16"])
-def test_compact_keeps_the_state_space_models_in_fp32_parked_and_resumed(compute, tokenizer, chats, tmp_path):
+def test_compact_keeps_the_state_space_models_in_fp32_offloaded_and_resumed(compute, tokenizer, chats, tmp_path):
     settings = {"from_scratch": True, "tokenizer": tokenizer, "precision": "compact", "compute": compute, "keep": 1}
     plain = runs.train(SIZE, chats, tmp_path / "plain", offload="none", steps=2, **settings)
-    parked = runs.train(SIZE, chats, tmp_path / "parked", offload="host", recompute="on", steps=1, **settings)
-    shoestring.resume(parked, steps=2)
-    runs.assert_same(parked, plain)
-    for name, weight in runs.weights(parked).items():
+    offloaded = runs.train(SIZE, chats, tmp_path / "offloaded", offload="host", recompute="on", steps=1, **settings)
+    shoestring.resume(offloaded, steps=2)
+    runs.assert_same(offloaded, plain)
+    for name, weight in runs.weights(offloaded).items():
         assert weight.dtype == (torch.float32 if "shift" in name or "diagonal" in name else torch.bfloat16)
 
 
