@@ -11,7 +11,8 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -n 2
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

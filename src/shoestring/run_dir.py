@@ -1,5 +1,6 @@
 """The run folder: its settings, its metrics, and which of its checkpoints are whole. Imports no torch."""
 
+import copy
 import json
 import math
 import os
@@ -10,7 +11,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -119,7 +120,7 @@ class RunFolder:
     def recorded(self) -> dict[str, Any]:
         """Returns the facts in config.yaml that are not settings."""
         try:
-            recorded = yaml.safe_load(self.config_file.read_bytes())[RECORD_KEY]
+            recorded = copy.deepcopy(_parsed_yaml(self.config_file.read_bytes())[RECORD_KEY])
             _check_format_version(recorded["format"], self.path)
         except (OSError, yaml.YAMLError, KeyError, TypeError):
             around = next((run for run in map(RunFolder, self.path.parents) if run.metrics_file.exists()), None)
@@ -241,6 +242,12 @@ class RunFolder:
         if has_result and which == "auto":
             note(f"Taking the unfinished run's step {newest.step}. For its earlier result, name {self.model_folder}.")
         return newest.path
+
+
+@lru_cache(maxsize=4)
+def _parsed_yaml(content: bytes) -> Any:
+    """A run asks for its record at every save and evaluation, and PyYAML takes as long as a small model's step."""
+    return yaml.safe_load(content)
 
 
 def _lowest_loss(checkpoints: list[Checkpoint]) -> Checkpoint | None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -184,17 +185,23 @@ def measured_speed(hardware: Hardware, compute: Compute) -> Speed:
         side = 768
     else:  # This CPU emulates 16-bit products, very slowly.
         side = 128
-    # On a constant matrix a GPU would draw less power and run faster. A random one would move the generator.
-    matrix = torch.arange(side**2, device=hardware.device).sin().view(side, side).to(DTYPES[compute])
-    product_seconds = _fastest_seconds(lambda: torch.nn.functional.linear(matrix, matrix), backend.has_streams)
+    product_seconds = _product_seconds(hardware.device, DTYPES[compute], side, torch.get_num_threads())
     speed = replace(speed, flops=2 * side**3 / product_seconds)
     if not backend.has_own_memory:
         return speed
 
-    in_ram = backend.host_allocator(matrix.device)(_TIMED_COPY_BYTES)
-    on_device = torch.empty_like(in_ram, device=matrix.device)
+    on_device = torch.empty(_TIMED_COPY_BYTES, dtype=torch.uint8, device=hardware.device)
+    in_ram = backend.host_allocator(on_device.device)(_TIMED_COPY_BYTES)
     copy_seconds = _fastest_seconds(lambda: on_device.copy_(in_ram, non_blocking=True), backend.has_streams)
     return replace(speed, bus_bytes_per_second=_TWO_WAY_SHARE * _TIMED_COPY_BYTES / copy_seconds)
+
+
+@cache
+def _product_seconds(device: Device, dtype: torch.dtype, side: int, _threads: int) -> float:
+    """Times the product of two square matrices, once in a process for each number of threads."""
+    # On a constant matrix a GPU would draw less power and run faster. A random one would move the generator.
+    matrix = torch.arange(side**2, device=device).sin().view(side, side).to(dtype)
+    return _fastest_seconds(lambda: torch.nn.functional.linear(matrix, matrix), backend_for(device).has_streams)
 
 
 def _choose_device(placement: MemoryConfig, may_assume_gpu: bool) -> Capabilities:
