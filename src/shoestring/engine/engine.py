@@ -264,7 +264,7 @@ class Engine:
         return MicrobatchGroup(micros, first_trained_layer, slot=index % max_in_flight)
 
     def _gather_metrics(self, sums: MetricSums, divisor: int) -> StepMetrics:
-        """Adds up every rank's sums. This is the only place where a step waits for the device."""
+        """Adds up every rank's sums. The host waits here for the device to finish the step."""
         totals: dict[str, float] = defaultdict(float)
         for rank_sums in self.comm.world.all_gather_object(sums.to_host()):
             for name, value in rank_sums.items():

@@ -147,6 +147,8 @@ class ShardedParams:
         for table in self._sharded_tables:
             table.grad = None
 
+        # This memory belongs to FSDP's reduce-scatter stream, and the update reads it on the compute stream. That needs
+        # no `record_stream`, since FSDP makes its stream wait for the compute before it allocates there again.
         sums = self._outputs.pop()
         # gloo has no reduce-scatter of its own: it makes an all-reduce, which sends twice as much.
         passes = 2 if backend_for(self._device).process_group_backend == "gloo" else 1
@@ -175,7 +177,11 @@ class ShardedParams:
 
 
 def share_streams(everything: Sequence[ShardedParams]) -> None:
-    """Gives them one set of FSDP's streams. The allocator keeps memory for each stream, so many would waste it."""
+    """Gives them one set of FSDP's streams. The allocator keeps memory for each stream, so many would waste it.
+
+    Each root replaces the shared streams in its first forward, so the set is stable only from the second step. What
+    the first step leaves cached on the old streams is given back when the allocator runs short.
+    """
     if everything:
         from torch.distributed.fsdp import share_comm_ctx
 

@@ -96,7 +96,7 @@ class OptimizerStep:
         self._clipped_by = [self._scalars.new_zeros(())]  # These are the squared norms that the updates used.
 
     def on_grads_ready(self, group: ParamGroup) -> None:
-        """Takes a group whose backward has just ended, while the window still holds its layer."""
+        """Takes a group whose gradient is whole. Except in a pipeline, the window still holds its layer."""
         if self._reduces:
             # The previous group goes first. Its norm needs a collective, which would queue behind this reduction.
             self._finish_reduction()
