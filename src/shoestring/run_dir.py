@@ -79,8 +79,8 @@ class RunFolder:
     def check_unused(self) -> None:
         if self.exists:
             raise UserError(
-                f"{self.path} already holds a run. Give --out a new folder, add --if-exists new or resume, "
-                f"or continue it: {self.command('resume')}"
+                f"{self.path} already holds a run. Give --out a new folder, add --if-exists new or resume "
+                f"(`if_exists` in Python), or continue it: {self.command('resume')}"
             )
         own = (self.config_file, self.metrics_file, self.checkpoints_folder, self.model_folder, self.report_file)
         for path in (*own, self.path / "config.json"):
