@@ -69,6 +69,7 @@ class Capabilities:
     has_flash_attention: bool = False
     shared_memory_bytes: int = 0  # One kernel may use this much. Zero leaves the size of tiles to torch.
     is_server_gpu: bool = False  # It is of the H100's generation or a later one.
+    needs_no_kernel_cache: bool = False  # oneDNN has no bf16 kernels for this CPU, so it caches none in RAM.
 
     @property
     def backend(self) -> "Backend":
@@ -186,10 +187,12 @@ class CpuBackend(Backend):
     def capabilities(self) -> Capabilities:
         threads = torch.get_num_threads()
         usual_compiler = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+        features = torch.cpu.get_capabilities()
         return Capabilities(
             device="cpu",
             name="CPU (1 thread)" if threads == 1 else f"CPU ({threads} threads)",
-            has_bf16=bool(torch.cpu.get_capabilities().get("avx512_bf16")),
+            has_bf16=bool(features.get("avx512_bf16")),
+            needs_no_kernel_cache=features.get("avx512_f") is False and not features.get("avx_ne_convert"),
             has_compiler=shutil.which(os.environ.get("CXX", usual_compiler)) is not None,
         )
 

@@ -173,12 +173,12 @@ def test_a_folder_holds_one_run(llama, chats, tmp_path):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_finishes_the_step_saves_and_prints_the_way_on(llama, chats, tmp_path, capsys, number, status):
-    run = tmp_path / "my run"
+    run, handler = tmp_path / "my run", signal.getsignal(signal.SIGINT)
     with signalled_at(2, number):
         found, _, said = command(capsys, "train", llama, chats, "--out", run, "--steps", 5)
     assert (found, saved_steps(run)) == (status, [2])
     assert said.endswith(f"Saved step 2. Continue with: shoestring resume '{run}'\n")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_second_ctrl_c_leaves_at_once(llama, chats, tmp_path):

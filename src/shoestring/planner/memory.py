@@ -405,7 +405,7 @@ def _worker_memory(stage: Workload, plan: Plan) -> MemoryEstimate:
     off_device["program"] = costs.process_bytes
     if plan.uses_compiler:
         off_device["program"] += _COMPILER_BYTES
-    if plan.compute == "bf16":
+    if plan.compute == "bf16" and stage.caches_kernels:
         off_device["program"] += costs.kernel_cache_bytes
 
     if not plan.backend.has_own_memory:

@@ -182,6 +182,7 @@ class Workload:
     rule: UpdateRule | None = None
     freeze_schedule: FreezeSchedule | None = None
     compresses_sync: bool = False  # Replicas, if there are several, exchange compressed differences.
+    caches_kernels: bool = True  # bf16 products generate a kernel for each shape, and keep it in RAM.
     groups_in_flight: int = 1  # An early stage of a pipeline has several micro-batch groups between their two passes.
 
     @property

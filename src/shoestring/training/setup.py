@@ -170,6 +170,7 @@ def make_estimate(
         steps=steps,
         rule=optim_spec.rule if optim_spec else None,
         freeze_schedule=optim_spec.freeze_schedule if optim_spec else None,
+        caches_kernels=not hardware.needs_no_kernel_cache,
         compresses_sync=SyncMethod.of(config.syncing) is not None,
     )
     plan = make_plan(workload, hardware, config.placement, compute)
