@@ -150,6 +150,12 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints_folder / f"step-{step:08d}"
 
+    def checkpoint_of(self, manifest: dict[str, Any] | None) -> Checkpoint | None:
+        """Returns the checkpoint whose manifest the first rank has sent. Its files need not be on this machine."""
+        if manifest is None:
+            return None
+        return Checkpoint(self.checkpoint_path(manifest["step"]), manifest)
+
     def replica_path(self, rank: int, name: str) -> Path:
         """Returns where a rank keeps its own state for the checkpoint whose manifest gives this name."""
         return self.path / "replicas" / f"worker-{rank}" / name

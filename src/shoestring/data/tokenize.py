@@ -95,11 +95,6 @@ class RenderedChat(NamedTuple):
 RenderedText = DocumentPiece | RenderedChat
 
 
-def place_name(files: Sequence[File], place: SourceLocation) -> str:
-    file_number, line = place
-    return files[file_number].place(line)
-
-
 class RecordReader:
     """One pass over a source's files, which yields the texts to tokenize and fills in `stats`."""
 

@@ -89,10 +89,7 @@ class CheckpointManager:
             best = self._folder.best_checkpoint() if self._comm.is_main else None
             if best and best.step < step and last.is_clearly_above(best.eval_loss or 0.0) and best.is_intact():
                 manifest = best.manifest
-        manifest = self._comm.broadcast_object(manifest)
-        if manifest is None:
-            return None
-        return Checkpoint(self._folder.checkpoint_path(manifest["step"]), manifest)
+        return self._folder.checkpoint_of(self._comm.broadcast_object(manifest))
 
     def load_weights(self, saved: Checkpoint) -> None:
         """Gives every replica a checkpoint's weights."""

@@ -165,8 +165,7 @@ class SavedRun:
                 newest = folder.newest_intact()
                 found = folder.config().flat(), recorded, newest.manifest if newest else None, _step_sizes(folder)
         settings, recorded, manifest, step_sizes = comm.broadcast_object(found)
-        checkpoint = Checkpoint(folder.checkpoint_path(manifest["step"]), manifest) if manifest else None
-        return cls(Config.load(**settings), recorded, checkpoint, step_sizes)
+        return cls(Config.load(**settings), recorded, folder.checkpoint_of(manifest), step_sizes)
 
     @property
     def steps_done(self) -> int:

@@ -73,6 +73,7 @@ class Trainer:
         self._folder = folder
         self._saving = config.saving
         self._last_step = context.steps
+        self._eval_every = eval_every(context)
         self._time_is_up_at = began_at + (config.saving.time_limit or math.inf)
 
         self._engine, same_weights = load_engine(
@@ -178,7 +179,7 @@ class Trainer:
 
     def _evaluate_if_due(self, signals: list[int]) -> None:
         """The last step is left to `_finish`, which first averages replicas that differ."""
-        if not self._context.held_out or self._step >= self._last_step or self._step % eval_every(self._context):
+        if not self._context.held_out or self._step >= self._last_step or self._step % self._eval_every:
             return
         # Whoever sent a signal may not wait for an evaluation before killing the process.
         if self._agree_on_requests(signals).signal_number:
